@@ -1,0 +1,62 @@
+"""Self-supervised image learning: views + encoder + one pretext head + any number of constraints.
+
+Every name here is stable. They load on first use, so that `import ssltk` does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ssltk.contracts.batch import Batch as Batch
+    from ssltk.contracts.batch import Continuous as Continuous
+    from ssltk.contracts.batch import Discrete as Discrete
+    from ssltk.contracts.batch import View as View
+    from ssltk.contracts.context import Context as Context
+    from ssltk.contracts.encoder import Encoder as Encoder
+    from ssltk.contracts.evaluator import Evaluator as Evaluator
+    from ssltk.contracts.evaluator import Features as Features
+    from ssltk.contracts.step import Step as Step
+    from ssltk.contracts.terms import Constraint as Constraint
+    from ssltk.contracts.terms import Head as Head
+    from ssltk.contracts.terms import Scatter as Scatter
+    from ssltk.contracts.terms import Term as Term
+    from ssltk.contracts.views import Augmentation as Augmentation
+    from ssltk.contracts.views import Pipeline as Pipeline
+    from ssltk.contracts.views import ViewGenerator as ViewGenerator
+    from ssltk.errors import UserError as UserError
+    from ssltk.hookspecs import hookimpl as hookimpl
+    from ssltk.jobs.embedding import embed as embed
+    from ssltk.jobs.evaluating import evaluate as evaluate
+    from ssltk.jobs.training import train as train
+    from ssltk.layers import MovingAverage as MovingAverage
+    from ssltk.layers import cosine_distance as cosine_distance
+    from ssltk.layers import mlp as mlp
+
+_MODULES = {
+    "contracts.batch": ["Batch", "Continuous", "Discrete", "View"],
+    "contracts.context": ["Context"],
+    "contracts.encoder": ["Encoder"],
+    "contracts.evaluator": ["Evaluator", "Features"],
+    "contracts.step": ["Step"],
+    "contracts.terms": ["Constraint", "Head", "Scatter", "Term"],
+    "contracts.views": ["Augmentation", "Pipeline", "ViewGenerator"],
+    "errors": ["UserError"],
+    "hookspecs": ["hookimpl"],
+    "jobs.embedding": ["embed"],
+    "jobs.evaluating": ["evaluate"],
+    "jobs.training": ["train"],
+    "layers": ["MovingAverage", "cosine_distance", "mlp"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ssltk' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"ssltk.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,62 @@
+"""The built-in components, registered through the same hooks as any plugin's."""
+
+from ssltk.encoders.adapter import TimmEncoder
+from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, svm
+from ssltk.heads import aet, barlow_twins, byol, dino, moco, rotnet, simclr, simsiam, supervised, vicreg
+from ssltk.hookspecs import hookimpl
+from ssltk.views import geometric, multi_view, photometric, projective, rotations
+
+
+@hookimpl
+def ssltk_augmentations() -> dict[str, type]:
+    return {
+        "crop": geometric.Crop,
+        "center_crop": geometric.CenterCrop,
+        "flip": geometric.Flip,
+        "quarter_turn": geometric.QuarterTurn,
+        "warp": projective.Warp,
+        "color_jitter": photometric.ColorJitter,
+        "grayscale": photometric.Grayscale,
+        "blur": photometric.Blur,
+        "solarize": photometric.Solarize,
+    }
+
+
+@hookimpl
+def ssltk_view_generators() -> dict[str, type]:
+    return {"multi_view": multi_view.MultiView, "rotations": rotations.Rotations, "projective": projective.Projective}
+
+
+@hookimpl
+def ssltk_encoders() -> dict[str, type]:
+    return {"timm": TimmEncoder}
+
+
+@hookimpl
+def ssltk_heads() -> dict[str, type]:
+    return {
+        "byol": byol.Byol,
+        "simsiam": simsiam.SimSiam,
+        "rotnet": rotnet.RotNet,
+        "aet": aet.Aet,
+        "simclr": simclr.SimClr,
+        "moco": moco.MoCo,
+        "barlow_twins": barlow_twins.BarlowTwins,
+        "vicreg": vicreg.VicReg,
+        "dino": dino.Dino,
+        "supervised": supervised.Supervised,
+    }
+
+
+@hookimpl
+def ssltk_evaluators() -> dict[str, type]:
+    return {
+        "knn": knn.Knn,
+        "linear": linear.Linear,
+        "svm": svm.Svm,
+        "multilabel": multilabel.Multilabel,
+        "retrieval": retrieval.Retrieval,
+        "rankme": rankme.RankMe,
+        "geometry": geometry.Geometry,
+        "domain_probe": domain_probe.DomainProbe,
+    }

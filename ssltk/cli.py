@@ -1,0 +1,133 @@
+"""The `ssltk` command. Each subcommand imports what it needs when it runs, so that --help does not wait for torch."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ssltk.errors import Interrupted, UserError
+
+app = typer.Typer(
+    help="Self-supervised image learning: train an encoder, judge it, and use it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+Model = Annotated[str, typer.Argument(help="A run folder, or a timm model's name such as resnet18.a1_in1k.")]
+Images = Annotated[str, typer.Argument(help="A folder, a label table, or shards as a path, pattern or URL.")]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as views.size=96.")]
+Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-pooled.")]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A TOML file, or a shipped recipe's name such as byol_prelax.")],
+    overrides: Overrides = None,
+) -> None:
+    """Train, evaluate and export an encoder. The same command resumes."""
+    import torch.distributed as dist
+
+    from ssltk.jobs import training
+
+    training.train(recipe, overrides or ())
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@app.command()
+def pack(
+    source: Annotated[str, typer.Argument(help="An image folder or a label table.")],
+    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    layout: Annotated[
+        Literal["auto", "flat", "class", "domain", "domain/class", "class/domain"],
+        typer.Option(help="What the folder's levels mean."),
+    ] = "auto",
+    max_side: Annotated[int | None, typer.Option(min=1, help="Shrink larger images to this, as JPEG.")] = None,
+    shard_images: Annotated[int, typer.Option(min=1, help="The most images in one shard.")] = 10_000,
+    max_skipped: Annotated[float, typer.Option(min=0, max=1, help="The share that may be unreadable.")] = 0.1,
+    seed: Annotated[int, typer.Option(help="Of the shuffle.")] = 0,
+) -> None:
+    """Turn images into shuffled WebDataset shards with a manifest."""
+    from ssltk.data import packing
+
+    packing.pack(source, out_dir, layout, max_side, shard_images, max_skipped, seed)
+
+
+@app.command("eval")
+def evaluate(model: Model, overrides: Overrides = None) -> None:
+    """Score an encoder, on its own data or on data.train=... and data.val=..."""
+    from ssltk.jobs import evaluating
+
+    evaluating.evaluate(model, overrides or ())
+
+
+@app.command()
+def embed(
+    model: Model,
+    source: Images,
+    out: Annotated[Path, typer.Argument(metavar="OUT.npz", help="Gets the arrays keys and features.")],
+    layer: Layer = "features",
+    settings: Settings = None,
+) -> None:
+    """Write each image's features to a file."""
+    from ssltk.jobs import embedding
+
+    embedding.embed(model, source, out, layer=layer, overrides=settings or ())
+
+
+@app.command()
+def neighbours(
+    model: Model,
+    source: Images,
+    queries: Annotated[list[str], typer.Argument(metavar="QUERY...", help="Image files, or keys in SOURCE.")],
+    k: Annotated[int, typer.Option("-k", "--k", min=1, help="Neighbours for each query.")] = 8,
+    sheet: Annotated[Path, typer.Option(help="Where the contact sheet goes.")] = Path("neighbours.png"),
+    layer: Layer = "features",
+    settings: Settings = None,
+) -> None:
+    """Find the images nearest to each query, as a table and a contact sheet."""
+    from ssltk.jobs import searching
+
+    searching.neighbours(model, source, queries, k, sheet, layer, settings or ())
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders.")],
+    page: Annotated[Path, typer.Option(help="Where the page goes.")] = Path("comparison.html"),
+) -> None:
+    """Set runs side by side: mean and spread over seeds, and the options that differ."""
+    from ssltk.report import comparison
+
+    comparison.compare(runs, page)
+
+
+@app.command()
+def plugins(
+    name: Annotated[str | None, typer.Argument(help="One component, to show it in full.")] = None,
+    file: Annotated[list[Path] | None, typer.Option(help="A local plugin file to include.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference page.")] = False,
+) -> None:
+    """List the components by hook point, with their packages and options."""
+    from ssltk import catalogue
+
+    print(catalogue.describe(name, file or (), markdown))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="ssltk")
+    except UserError as error:
+        from ssltk.console import printable
+
+        print(printable(f"error: {error}"), file=sys.stderr)
+        sys.exit(1)
+    except Interrupted as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print("stopped    the training is saved, and the same command resumes it", flush=True)
+        sys.exit(128 + stop.signal)

@@ -1,0 +1,63 @@
+"""What a command prints. All of it goes to stdout, because the launcher turns stderr into a pipe."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+SECONDS_BETWEEN_PLAIN_LINES = 30
+
+
+def say(label: str, text: str) -> None:
+    """Print one labelled line, from the main process only."""
+    if _is_main():
+        print(printable(f"{label:<10} {text}"), flush=True)
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey or could not encode: users' names stay text."""
+    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(count, detail="")`. A terminal gets a bar that leaves no trace, and a log gets occasional lines."""
+    if not (_is_main() and sys.stdout.isatty()):
+        yield _PlainLines(label, total, done).advance
+        return
+    columns = TextColumn(f"{label:<10}"), BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(*columns, TimeRemainingColumn(), console=Console(), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda count, detail="": bar.update(task, advance=count, description=detail or None)
+
+
+class _PlainLines:
+    def __init__(self, label: str, total: int | None, done: int) -> None:
+        self.label, self.total, self.first, self.done = label, total, done, done
+        self.started = self.printed = time.monotonic()
+        self.detail = ""
+
+    def advance(self, count: int, detail: str = "") -> None:
+        self.done += count
+        self.detail = detail or self.detail
+        now = time.monotonic()
+        if now - self.printed < SECONDS_BETWEEN_PLAIN_LINES or self.done == self.first:
+            return
+        self.printed = now
+        parts = [f"{self.done:,}", self.detail]
+        if self.total:
+            left = (now - self.started) * (self.total - self.done) / (self.done - self.first)
+            parts = [f"{self.done:,}/{self.total:,}", self.detail, f"{timedelta(seconds=round(left))} left"]
+        say(self.label, "  ".join(filter(None, parts)))
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,84 @@
+"""The contract of an evaluator, and the cached features that it reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from ssltk.contracts.context import Context
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Scores = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Features:
+    """One layer's vectors for a set of images. The fitting set and the scored set share their names and indices."""
+
+    vectors: Tensor
+    """[images, dim], float32."""
+    labels: Tensor
+    """[images]: an index into `class_names`, or -1."""
+    domains: Tensor
+    """[images]: an index into `domain_names`, or -1."""
+    class_names: tuple[str, ...] = ()
+    domain_names: tuple[str, ...] = ()
+    label_sets: Tensor | None = None
+    """[images, classes], int8: 1 present, 0 absent, -1 to be ignored. Only for data with several labels an image."""
+    augmented: Tensor | None = None
+    """[images, copies, dim]: the vectors of randomly cropped and flipped copies, if the evaluator asked for them."""
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def take(self, rows: Tensor) -> "Features":
+        """The images that a mask or a list of indices selects."""
+        if rows.dtype == torch.bool and rows.all():
+            return self
+        changes: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **changes)
+
+    def split(self, share: float = 0.1) -> tuple["Features", "Features"]:
+        """A seeded split into the rest and `share` of the images."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        held = max(1, round(share * len(self)))
+        return self.take(order[held:].sort().values), self.take(order[:held].sort().values)
+
+    def domain_masks(self) -> dict[str, Tensor]:
+        """Each domain that has images here, with a mask of them."""
+        masks = {name: self.domains == index for index, name in enumerate(self.domain_names)}
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def overall_and_by_domain(self, score: Callable[[Tensor], Scores]) -> Scores:
+        """Call `score(mask)` for all the images, and for each domain's under "domains"."""
+        everything = torch.ones(len(self), dtype=torch.bool)
+        return {**score(everything), "domains": {name: score(mask) for name, mask in self.domain_masks().items()}}
+
+
+class Evaluator:
+    """Scores cached features. It is called for each layer, for the trained encoder and for the starting one."""
+
+    needs: ClassVar[Literal["labels", "label_sets", "domains"] | None] = None
+    """Images without this are left out. If too few have it, the evaluator is skipped with a notice."""
+    train_copies: int = 0
+    """How many augmented copies it wants of each image that it fits on."""
+    val_copies: int = 0
+    """How many augmented copies it wants of each image that it scores."""
+
+    def __init__(self, context: Context | None = None) -> None:
+        pass
+
+    def score(self, train: Features, val: Features) -> Scores:
+        """Numbers by name, the headline first; optionally "settings", "notes" (sentences) and "domains".
+
+        Without "domains", it is called again with each domain's share of `val`.
+        """
+        raise NotImplementedError
+
+    def figure(self, train: Features, val: Features) -> "Figure | None":
+        """Optionally, a matplotlib figure for the report."""
+        return None

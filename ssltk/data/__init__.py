@@ -1,0 +1,1 @@
+"""Sources, shards, decoding, batching, packing and the bundled sample."""

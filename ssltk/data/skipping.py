@@ -1,0 +1,107 @@
+"""Decode many images at once, and keep account of those that cannot be read."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from ssltk.data.decoding import Unreadable
+from ssltk.data.records import Record
+from ssltk.errors import UserError
+
+Result = TypeVar("Result")
+_CHUNK_IMAGES, _CHUNK_BYTES, _SMALL_BYTES = 32, 8 << 20, 4096
+
+
+class Skipped:
+    """The unreadable images met so far. Too large a share of them is an error."""
+
+    def __init__(self, max_share: float = 0.1) -> None:
+        self.max_share = max_share
+        self.reasons: dict[str, str] = {}
+        self.read = self.failed = 0
+
+    def note(self, read: int, failures: Iterable[tuple[str, str]] = ()) -> None:
+        """Count `read` more images, of which `failures` are the unreadable ones' names and reasons."""
+        self.read += read
+        for name, reason in failures:
+            self.reasons[name] = reason
+            self.failed += 1
+
+    def check(self, at_least: int = 0) -> None:
+        """`at_least` stands for a set that is only partly read, so that a few early failures do not stop it."""
+        if self.failed > self.max_share * max(self.read, at_least) or 0 < self.failed == self.read >= at_least:
+            examples = "; ".join(f"{name} ({reason})" for name, reason in list(self.reasons.items())[:3])
+            raise UserError(
+                f"{self.failed:,} of {self.read:,} images cannot be read, which is over the share that may be skipped "
+                f"(data.max_skipped = {self.max_share:g}): {examples}."
+            )
+
+    def summary(self) -> str:
+        examples = "; ".join(f"{name} ({reason})" for name, reason in list(self.reasons.items())[:2])
+        count = len(self.reasons)
+        return f"{count:,} unreadable image{'s' * (count != 1)}: {examples}{'; ...' * (count > 2)}"
+
+    def load(self, file: Path) -> None:
+        if file.exists():
+            self.reasons |= {entry["name"]: entry["reason"] for entry in map(json.loads, file.read_bytes().splitlines())}
+
+    def as_lines(self) -> str:
+        return "".join(json.dumps({"name": name, "reason": reason}) + "\n" for name, reason in self.reasons.items())
+
+
+def readable(
+    records: Iterable[Record], read: Callable[[Record], Result], skipped: Skipped, threads: int
+) -> Iterator[tuple[Record, Result]]:
+    """`read` each record on a few threads, in order, holding only a few chunks in memory."""
+
+    def attempt(chunk: list[Record]) -> list[Result | Unreadable]:
+        results: list[Result | Unreadable] = []
+        for record in chunk:
+            try:
+                results.append(read(record))
+            except Unreadable as error:
+                results.append(error)
+        return results
+
+    def finish(chunk: list[Record], future: Future | None) -> Iterator[tuple[Record, Result]]:
+        for record, result in zip(chunk, future.result() if future else attempt(chunk), strict=True):
+            if isinstance(result, Unreadable):
+                skipped.note(1, [(record.name, str(result))])
+                skipped.check(at_least=10_000)
+            else:
+                skipped.note(1)
+                yield record, result
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[tuple[list[Record], Future | None]] = deque()
+        for chunk, size in _chunks(records):
+            # Tiny images are decoded mostly in Python, where threads only contend for the interpreter.
+            tiny = size < _SMALL_BYTES * len(chunk)
+            pending.append((chunk, None if tiny else pool.submit(attempt, chunk)))
+            if len(pending) > threads:
+                yield from finish(*pending.popleft())
+        while pending:
+            yield from finish(*pending.popleft())
+    skipped.check()
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[tuple[list[Record], int]]:
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += len(record.content) if isinstance(record.content, bytes) else _file_size(record.content)
+        if len(chunk) == _CHUNK_IMAGES or size >= _CHUNK_BYTES:
+            yield chunk, size
+            chunk, size = [], 0
+    if chunk:
+        yield chunk, size
+
+
+def _file_size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0

@@ -1,0 +1,181 @@
+"""A set that is read again on each pass, by any number of processes and workers, in constant memory."""
+
+import random
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ssltk import distributed
+from ssltk.contracts.batch import Batch
+from ssltk.contracts.context import Names
+from ssltk.data.canvas import Stretched, collate, stretch
+from ssltk.data.decoding import Unreadable
+from ssltk.data.records import Record
+from ssltk.data.skipping import Skipped
+from ssltk.data.sources import Files, Part, Source
+from ssltk.errors import UserError
+from ssltk.seeds import derive
+
+BLOCK_BYTES = 256 << 20
+Place = tuple[int, int, int, int]
+"""Where a reader stands: the pass, the part and record at which its block starts, and how much of the block is used."""
+START: Place = (0, 0, 0, 0)
+
+
+@dataclass
+class Reader:
+    """One of `readers` endless streams that between them hold each record once a pass."""
+
+    parts: Sequence[Part]
+    domain: str | None
+    index: int
+    readers: int
+    seed: int
+    block_size: int
+    place: Place = START
+
+    def __iter__(self) -> Iterator[Record]:
+        first, part, record, used = self.place
+        for number in count(first):
+            for start, block in self._blocks(number, part, record):
+                random.Random(derive(self.seed, "block", self.domain, self.index, number, start)).shuffle(block)
+                for index in range(used, len(block)):
+                    self.place = (number, *start, index + 1)
+                    yield block[index]
+                used = 0
+                block.clear()
+            part = record = used = 0
+
+    def _blocks(self, number: int, part: int, record: int) -> Iterator[tuple[tuple[int, int], list[Record]]]:
+        """Shuffling whole blocks, unlike a rolling buffer, leaves a place that four numbers describe."""
+        block: list[Record] = []
+        start, size = (part, record), 0
+        for where, item in self._pass(number, part, record):
+            if len(block) >= self.block_size or size >= BLOCK_BYTES:
+                yield start, block
+                start, block, size = where, [], 0
+            block.append(item)
+            size += len(item.content) if isinstance(item.content, bytes) else 0
+        yield start, block
+
+    def _pass(self, number: int, first_part: int, first_record: int) -> Iterator[tuple[tuple[int, int], Record]]:
+        # Each part is cut into `readers` interleaved slices, and a reader takes the next len(parts) slices in line. So
+        # one shard serves any number of readers, and with many shards only two of each reader's are shared.
+        seed = derive(self.seed, "parts", self.domain, number)
+        parts = random.Random(seed).sample(self.parts, len(self.parts))
+        parts.sort(key=lambda part: isinstance(part, Files))
+        shards = sum(not isinstance(part, Files) for part in parts)
+        for order, part in islice(enumerate(parts), first_part, None):
+            low = self.index * shards - order * self.readers
+            slices = range(max(low, 0), min(low + shards, self.readers)) if order < shards else (self.index,)
+            if not slices:
+                continue
+            with closing(part.records(seed)) as records:  # type: ignore[type-var]
+                wanted = (item for item in records if self.domain in (None, item.domain))
+                for index, item in islice(enumerate(wanted), first_record if order == first_part else 0, None):
+                    if (index + number) % self.readers in slices:
+                        yield (order, index), item
+
+
+@dataclass
+class _Delivery:
+    batch: Batch | None
+    places: dict[str, Place] = field(default_factory=dict)
+    read: int = 0
+    failures: list[tuple[str, str]] = field(default_factory=list)
+    error: str | None = None
+
+
+class StreamedFeed(IterableDataset):
+    def __init__(
+        self, source: Source, canvas: int, balanced: bool, seed: int, skipped: Skipped, workers: int, shuffle: int
+    ) -> None:
+        self.canvas, self.seed, self.skipped, self.workers, self.shuffle = canvas, seed, skipped, workers, shuffle
+        domains = source.domains
+        self.names = Names(source.classes if source.counted else (), domains)
+        self.count = source.census.count if source.counted else None
+        self.fingerprint = source.fingerprint()
+        self.groups: dict[str | None, Sequence[Part]] = {None: source.parts}
+        if balanced:
+            self.groups = {name: [x for x in source.parts if x.census and x.census.domains[name]] for name in domains}
+        self.places: dict[str, Place] = {}
+        self.pinned = False
+
+    def keep_on(self, device: torch.device) -> None:
+        self.pinned = device.type == "cuda"
+
+    def batches(self, batch_size: int, step: int, position: Any = None) -> Iterator[Batch]:
+        self.own, self.step = distributed.own_rows(batch_size // distributed.processes()), step
+        self.rank, self.lanes = distributed.own_rows(1).start, max(self.workers, 1)
+        self.readers = self.lanes * distributed.processes()
+        self._restore(position or [])
+        loader = DataLoader(
+            self, batch_size=None, num_workers=self.workers, worker_init_fn=_ignore_signals, generator=torch.Generator()
+        )
+        for delivery in loader:
+            if delivery.error:
+                raise UserError(delivery.error)
+            self.places |= delivery.places
+            self.skipped.note(delivery.read, delivery.failures)
+            self.skipped.check(at_least=min(self.count or 1000, 1000))
+            if batch := delivery.batch:
+                pixels = batch.pixels.pin_memory() if self.pinned else batch.pixels
+                yield Batch(pixels, batch.aspect, batch.labels, batch.domains)
+
+    def position(self) -> dict[str, Any]:
+        """This process's readers' places, as of the last batch handed out."""
+        own = {key: place for key, place in self.places.items() if int(key.split(":")[0]) // self.lanes == self.rank}
+        return {"readers": self.readers, "places": own}
+
+    def __iter__(self) -> Iterator[_Delivery]:
+        worker = get_worker_info()
+        # A loader always begins with its first worker, which therefore takes the lane whose turn it is.
+        lane = ((worker.id if worker else 0) + self.step) % self.lanes
+        index = self.rank * self.lanes + lane
+        readers = {}
+        for group, (domain, parts) in enumerate(self.groups.items()):
+            key, block = f"{index}:{group}", max(self.shuffle // len(self.groups), 1)
+            readers[key] = Reader(parts, domain, index, self.readers, self.seed, block, self.places.get(key, START))
+        streams = [iter(reader) for reader in readers.values()]
+        try:
+            while True:
+                yield self._deliver(streams, readers)
+        except UserError as error:  # A loader would wrap it in a traceback.
+            yield _Delivery(None, error=str(error))
+
+    def _deliver(self, streams: list[Iterator[Record]], readers: dict[str, Reader]) -> _Delivery:
+        images: list[tuple[Record, Stretched]] = []
+        failures: list[tuple[str, str]] = []
+        for row in range(self.own.start, self.own.stop):
+            for attempt, record in enumerate(streams[row % len(streams)]):
+                try:
+                    images.append((record, stretch(record, self.canvas)))
+                    break
+                except Unreadable as error:
+                    failures.append((record.name, str(error)))
+                if attempt >= 10_000:
+                    raise UserError(f"10,000 images in a row cannot be read, such as {': '.join(failures[-1])}.")
+        places = {key: reader.place for key, reader in readers.items()}
+        return _Delivery(collate(images, self.canvas, self.names), places, len(images) + len(failures), failures)
+
+    def _restore(self, positions: list[dict[str, Any]]) -> None:
+        saved = {key: tuple(place) for position in positions for key, place in position["places"].items()}
+        if all(position["readers"] == self.readers for position in positions):
+            self.places = saved
+            return
+        # Other readers cut the shards otherwise, so each domain begins its unfinished pass again.
+        for group in range(len(self.groups)):
+            number = min((place[0] for key, place in saved.items() if key.endswith(f":{group}")), default=0)
+            self.places |= {f"{index}:{group}": (number, 0, 0, 0) for index in range(self.readers)}
+
+
+def _ignore_signals(worker: int) -> None:
+    """The launcher signals the whole tree. Workers must outlive the step and the checkpoint that follow."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

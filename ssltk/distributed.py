@@ -1,0 +1,81 @@
+"""Exchange tensors between training processes. With one process, each function is the identity."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ssltk.errors import UserError
+
+Result = TypeVar("Result")
+_alone = False
+
+
+def processes() -> int:
+    return dist.get_world_size() if not _alone and dist.is_available() and dist.is_initialized() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as if there were no other process, as evaluation does."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
+
+
+def on_main(action: Callable[[], Result]) -> Result:
+    """Run on the main process, and give its result, or the user's mistake, to all."""
+    if processes() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            with alone():
+                outcome[0] = action()
+        except UserError as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]
+
+
+def own_rows(count: int) -> slice:
+    """Where this process's `count` rows lie in a gathered tensor."""
+    rank = dist.get_rank() if processes() > 1 else 0
+    return slice(rank * count, (rank + 1) * count)
+
+
+def gather(tensor: Tensor) -> Tensor:
+    """Join every process's rows in rank order. Gradients flow back to the process that made each row."""
+    return _Gather.apply(tensor) if processes() > 1 else tensor
+
+
+def average(tensor: Tensor) -> Tensor:
+    """The mean over processes, detached."""
+    if processes() == 1:
+        return tensor.detach()
+    total = tensor.detach().clone()
+    dist.all_reduce(total)
+    return total / processes()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(processes())]
+        dist.all_gather(parts, tensor.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # Every process's loss may read these rows. DDP averages afterwards, so this is a sum.
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total[own_rows(len(total) // processes())]

@@ -1,0 +1,1 @@
+"""From encoders and images to features, scores and a verdict."""

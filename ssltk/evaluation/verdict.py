@@ -1,0 +1,76 @@
+"""Say in a sentence whether the encoder is any good, and word its scores."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ssltk import console
+from ssltk.contracts.evaluator import Scores
+from ssltk.evaluation.scoring import Evaluation, numbers_of
+from ssltk.evaluators.rankme import effective_rank
+from ssltk.layers import spread
+
+SHARES = ("top1", "top5", "map", "precision", "own_domain", "chance")
+COLLAPSED_SPREAD, COLLAPSED_RANK = 0.01, 2.0
+
+
+def is_collapsed(vectors: Tensor) -> bool:
+    """Whether the features have shrunk to one direction, or vary along hardly more than one."""
+    if not vectors.isfinite().all() or spread(vectors) < COLLAPSED_SPREAD:
+        return len(vectors) > 1
+    return min(vectors.shape) >= 16 and effective_rank(vectors - vectors.mean(0)) < COLLAPSED_RANK
+
+
+def judge(evaluation: Evaluation) -> dict[str, Any]:
+    """The first evaluator that scores by class decides."""
+    vectors = [train.vectors for train, _ in evaluation.sets]
+    collapsed = is_collapsed(vectors[0])
+    deciding = next((name for name in evaluation.by_class if numbers_of(evaluation.results[name])), None)
+    if deciding:
+        scores = evaluation.results[deciding]
+        metric, value = next(iter(numbers_of(scores).items()))
+        start, name = scores.get("untrained", {}).get(metric), f"{deciding} {metric}"
+        worse = start is not None and value < start
+        better = "worse than" if worse else "no better than" if value == start else "better than"
+        summary = f"{name} is {shown(metric, value)}"
+        if start is not None:
+            summary = f"The encoder is {better} it started: {name} went from {shown(metric, start)} to {shown(metric, value)}"
+    else:
+        ranks = [effective_rank(part.nan_to_num()) for part in vectors]
+        worse, start = False, f" ({ranks[1]:.1f} at the start)" if ranks[1:] else ""
+        summary = f"With no labels to score by: the features use {ranks[0]:.1f} of {vectors[0].shape[1]} dimensions{start}"
+        summary += "" if collapsed else ", and have not collapsed"
+    if collapsed:
+        summary = f"The encoder has collapsed: it gives all images nearly the same features. {summary}"
+    measured = spread(vectors[0].nan_to_num()).item()
+    return {"summary": f"{summary}.", "collapsed": collapsed, "worse": worse, "spread": measured, "notes": evaluation.notes}
+
+
+def shown(metric: str, value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}" if metric in SHARES else f"{value:.3g}"
+
+
+def score_tables(results: dict[str, Any]) -> Iterator[tuple[str, Scores]]:
+    """Each evaluator's scores, with one entry a layer if it had several."""
+    for name, scores in results.items():
+        if name not in ("format", "verdict", "run"):
+            yield from ((f"{name} {layer}", part) for layer, part in scores.get("layers", {}).items())
+            if "layers" not in scores:
+                yield name, scores
+
+
+def announce(results: dict[str, Any]) -> None:
+    console.say("verdict", results["verdict"]["summary"])
+    for name, scores in score_tables(results):
+        numbers, start = numbers_of(scores), scores.get("untrained", {})
+        parts = [f"{metric} {shown(metric, value)}" for metric, value in numbers.items()]
+        if not parts:
+            continue
+        headline = next(iter(numbers))
+        if headline in start:
+            parts[0] += f" (untrained {shown(headline, start[headline])})"
+        domains = [f"{domain} {shown(headline, part.get(headline))}" for domain, part in scores["domains"].items()]
+        console.say(name, ", ".join(parts) + (f"; {', '.join(domains)}" if 0 < len(domains) <= 8 else ""))
+    for note in results["verdict"]["notes"]:
+        console.say("note", note)

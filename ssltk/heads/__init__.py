@@ -1,0 +1,1 @@
+"""Pretext heads, one a file."""

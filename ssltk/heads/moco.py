@@ -1,0 +1,55 @@
+"""MoCo v3 (Chen et al., 2021), and the queue of MoCo v2 (Chen et al., 2020)."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ssltk.contracts.context import Context
+from ssltk.contracts.step import Step
+from ssltk.heads.siamese import BOTH_WAYS, MomentumHead, Pairs
+from ssltk.layers import mlp
+from ssltk.recipe.options import Share
+
+
+class MoCo(MomentumHead):
+    """InfoNCE between queries and the keys of a moving average, averaged over (query, key) `pairs`.
+
+    With no `queue` this is v3: the negatives are the other images' keys, on all processes. With a `queue` of that many
+    past keys as the negatives, and `predictor = false`, it is v2.
+    """
+
+    queue: Tensor
+
+    def __init__(
+        self,
+        context: Context,
+        *,
+        hidden_dim: PositiveInt = 4096,
+        projection_dim: PositiveInt = 256,
+        momentum: Share = 0.99,
+        temperature: PositiveFloat = 0.2,
+        queue: NonNegativeInt = 0,
+        predictor: bool = True,
+        pairs: Pairs = BOTH_WAYS,
+    ) -> None:
+        super().__init__(context, mlp([context.feature_dim, hidden_dim, projection_dim]), projection_dim, momentum)
+        self.predictor = mlp([projection_dim, hidden_dim, projection_dim]) if predictor else None
+        self.temperature, self.pairs = temperature, pairs
+        self.register_buffer("queue", F.normalize(torch.randn(queue, projection_dim)))
+
+    def forward(self, step: Step) -> Tensor:
+        return torch.stack([self._info_nce(step, query, key) for query, key in self.pairs]).mean()
+
+    def after_step(self, step: Step) -> None:
+        super().after_step(step)
+        if len(self.queue):
+            keys = step.gather(F.normalize(step.target(self.pairs[0][1])))
+            self.queue.copy_(torch.cat([keys, self.queue])[: len(self.queue)])
+
+    def _info_nce(self, step: Step, query: str, key: str) -> Tensor:
+        q = F.normalize(step.projection(query) if self.predictor is None else step.prediction(query))
+        k = F.normalize(step.target(key))
+        positives = (q * k).sum(1, keepdim=True)
+        scores = torch.cat([positives, q @ self.queue.T], dim=1) if len(self.queue) else q @ step.gather(k).T
+        return ((scores / self.temperature).logsumexp(1, keepdim=True) - positives / self.temperature).mean()

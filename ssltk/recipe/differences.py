@@ -1,0 +1,41 @@
+"""Compare resolved recipes."""
+
+from typing import Any
+
+from ssltk.recipe.merge import Table, leaves
+
+INCIDENTAL = (
+    "format",
+    "plugins",
+    "data.workers",
+    "data.max_skipped",
+    "evaluation.every",
+    "evaluation.report",
+    "train.checkpoint_every",
+    "train.compile",
+    "train.log_every",
+    "train.profile",
+    "train.threads",
+    "train.trackers",
+)
+
+
+def differences(old: Table, new: Table, *, training_only: bool = False) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs, with both values. Logging and worker settings never count."""
+    before, after = significant(old, training_only=training_only), significant(new, training_only=training_only)
+    pairs = {key: (before.get(key), after.get(key)) for key in sorted(before | after)}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def significant(table: Table, *, training_only: bool = False) -> dict[str, Any]:
+    """The dotted keys that bear on a run's results or, with `training_only`, on its weights."""
+    ignored: tuple[str, ...] = INCIDENTAL
+    if training_only:
+        reads_val = table.get("schedule", {}).get("name") == "plateau"
+        ignored += ("evaluators", "evaluation", *(() if reads_val else ("data.val",)))
+    prefixes = tuple(f"{key}." for key in ignored)
+    keys = {key: value for key, value in leaves(table) if not f"{key}.".startswith(prefixes)}
+    keys = {key: value for key, value in keys.items() if value != {} or ".augmentations." in key}
+    if order := list(table.get("views", {}).get("augmentations", {})):
+        keys["views.augmentations (order)"] = order
+    return keys

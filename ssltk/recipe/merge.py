@@ -1,0 +1,58 @@
+"""The one rule by which `extends` and `key=value` change a recipe."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Table = dict[str, Any]
+
+DEFAULT_NAMES = {"views": "multi_view", "encoder": "timm", "head": "byol", "optimizer": "adamw", "schedule": "cosine"}
+COLLECTIONS = ("constraints", "evaluators", "augmentations")
+CLEARS = {
+    ("train", "epochs"): ("steps",),
+    ("train", "steps"): ("epochs",),
+    ("data", "train"): ("val", "layout"),
+    ("evaluation", "train"): ("val", "layout"),
+}
+
+
+def merge(inherited: Table, changes: Table, path: tuple[str, ...] = ()) -> Table:
+    """Lay `changes` over `inherited`, changing neither."""
+    merged = {} if _renames(inherited, changes, path) else dict(inherited)
+    for key in changes:
+        for cleared in CLEARS.get((*path, key), ()):
+            merged.pop(cleared, None)
+    for key, value in changes.items():
+        old = merged.get(key)
+        if value is True and path and path[-1] in COLLECTIONS:
+            value = {}
+        if isinstance(value, dict):
+            merged[key] = merge(old if isinstance(old, dict) else {}, value, (*path, key))
+        elif value is False and isinstance(old, dict) and not _is_one_views_augmentation(path):
+            del merged[key]
+        else:
+            merged[key] = value
+    return merged
+
+
+def leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key and its value. An empty table is a value."""
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _renames(inherited: Table, changes: Table, path: tuple[str, ...]) -> bool:
+    if len(path) == 1 and path[0] in DEFAULT_NAMES:
+        default = DEFAULT_NAMES[path[0]]
+    elif len(path) > 1 and path[-2] in COLLECTIONS:
+        default = path[-1]
+    else:
+        return False
+    return "name" in changes and changes["name"] != inherited.get("name", default)
+
+
+def _is_one_views_augmentation(path: tuple[str, ...]) -> bool:
+    # There `false` has to survive, so that it also removes the augmentation that all views share.
+    return path[:2] == ("views", "each") and path[-1] == "augmentations"

@@ -1,0 +1,171 @@
+"""Read a recipe's files and overrides into one table, and remember where each key came from."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ssltk.errors import OptionError, UserError, unknown
+from ssltk.recipe.merge import Table, leaves, merge
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+_PACKAGE = Path(__file__).parent.parent
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+MAX_RECIPE_BYTES = 1 << 20
+_PATH_KEY = re.compile(r"((data|evaluation)\.(train|val)(\..+)?|plugins|output)")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A merged recipe that has not been validated."""
+
+    table: Table = field(default_factory=dict)
+    origins: dict[str, Path | None] = field(default_factory=dict)
+    """The file that last set each key, or None for the command line."""
+
+    def changed(self, changes: Table, origin: Path | None) -> "Draft":
+        keys = {key: origin for key, _ in leaves(changes)}
+        origins = {key: file for key, file in self.origins.items() if key not in keys} | keys
+        return Draft(merge(self.table, _anchor_paths(changes, origin), ()), origins)
+
+    def folder_of(self, key: str) -> Path:
+        """What a path at this key is relative to."""
+        origin = self.origins.get(key)
+        return origin.parent if origin else Path.cwd()
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Put the file's name in front of any mistake in one of its keys."""
+        try:
+            yield
+        except OptionError as error:
+            for key, origin in reversed(self.origins.items()):
+                if f"{key}.".startswith(f"{error.key}.") or error.key.startswith(f"{key}."):
+                    raise UserError(f"{shown(origin) if origin else 'command line'}: {error}") from None
+            raise
+
+
+def find_recipe(name: str | Path, beside: Path | None = None) -> Path:
+    """A path, relative to the file `beside` or to the working directory; failing that, a shipped recipe's name."""
+    text = str(name).replace("\\", "/")
+    local = (beside.parent if beside else Path()) / Path(text).expanduser()
+    shipped_name = text.removeprefix("recipes/").removesuffix(".toml")
+    for candidate in (local, Path(f"{local}.toml"), local / "recipe.toml", SHIPPED / f"{shipped_name}.toml"):
+        if candidate.is_file() and candidate.resolve() != beside:
+            return candidate.resolve()
+    names = sorted(file.relative_to(SHIPPED).with_suffix("").as_posix() for file in SHIPPED.rglob("*.toml"))
+    prefix = f"{shown(beside)}: extends: " if beside else ""
+    raise UserError(f"{prefix}there is no file {local}, and it is an {unknown('shipped recipe', shipped_name, names)}")
+
+
+def read_recipe(file: Path, descendants: tuple[Path, ...] = ()) -> Draft:
+    if file in descendants:
+        raise UserError(f"recipes extend each other in a circle: {' -> '.join(map(shown, (*descendants, file)))}.")
+    table = _parse_file(file)
+    parent = table.pop("extends", None)
+    if parent is None:
+        return Draft().changed(table, file)
+    if not isinstance(parent, str):
+        raise UserError(f'{shown(file)}: extends: give one recipe, as in extends = "byol.toml".')
+    inherited = read_recipe(find_recipe(parent, file), (*descendants, file))
+    inherited.table.pop("output", None)
+    return inherited.changed(table, file)
+
+
+def parse_overrides(overrides: Overrides) -> Table:
+    """All overrides as one table, so that their order does not matter to the merge."""
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    table: Table = {}
+    for key, value in pairs:
+        _set(table, _split_key(key), _plain(value))
+    return table
+
+
+def shown(path: Path) -> str:
+    """A path as short as the working directory allows."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _parse_file(file: Path) -> Table:
+    if file.stat().st_size > MAX_RECIPE_BYTES:
+        raise UserError(f"{shown(file)} is over 1 MiB, which is too large for a recipe.")
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{shown(file)} is not UTF-8 text. Save it again as UTF-8.") from None
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = " Write a Windows path with forward slashes, or in 'single quotes'." if "\\" in text else ""
+        raise UserError(f"{shown(file)} is not valid TOML: {error}.{hint}") from None
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not key:
+        raise UserError(f"'{override}' is no override. Write key=value, as in train.steps=100.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        if re.match(r"\{.*=|\[.*\]$", text):
+            raise UserError(f"command line: {key}: {text} is not valid TOML ({error}). Quote its strings.") from None
+        return key, text
+    is_name = _PATH_KEY.fullmatch(key) and not isinstance(value, str | bool | list | dict)
+    return key, text if is_name else value
+
+
+def _split_key(key: str) -> list[str]:
+    return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|([^."]+)', key)] or [key]
+
+
+def _set(table: Table, keys: list[str], value: Any) -> None:
+    key, *rest = keys
+    if rest or isinstance(value, dict):
+        if not isinstance(table.get(key), dict):
+            table[key] = {}
+        for inner_keys, inner in [(rest, value)] if rest else [([name], item) for name, item in value.items()]:
+            _set(table[key], inner_keys, inner)
+    else:
+        table[key] = value
+
+
+def _plain(value: Any) -> Any:
+    """Python's values as TOML would give them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor_paths(value: Any, origin: Path | None, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _anchor_paths(item, origin, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if key == "plugins" and isinstance(value, str):
+        value = [value]
+    if isinstance(value, list):
+        return [_anchor_paths(item, origin, key) for item in value]
+    if isinstance(value, str) and key == "encoder.model" and value.startswith("local-dir:"):
+        return f"local-dir:{_anchor(value.removeprefix('local-dir:'), origin, key)}"
+    if isinstance(value, str) and _PATH_KEY.fullmatch(key) and not re.match(r"sample:|pipe:|[\w+:]+://", value):
+        return _anchor(value, origin, key)
+    return value
+
+
+def _anchor(text: str, origin: Path | None, key: str) -> str:
+    where = f"{shown(origin) if origin else 'command line'}: {key}"
+    if not text:
+        raise UserError(f"{where}: the path is empty.")
+    if re.search(r"[\x00-\x1f]", text):
+        raise UserError(f"{where}: TOML read a backslash in {text!r} as an escape. Write the path with forward slashes.")
+    folder = origin.parent if origin else Path.cwd()
+    if not os.path.exists(folder / text):
+        text = text.replace("\\", "/")
+    return os.path.normpath(folder / os.path.expanduser(text))

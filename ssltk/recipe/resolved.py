@@ -1,0 +1,165 @@
+"""A validated recipe: each component's class with its options, and the core's settings."""
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import timm.optim
+from pydantic_core import to_jsonable_python
+
+from ssltk.contracts.context import Context
+from ssltk.errors import OptionError, UserError, under, unknown
+from ssltk.recipe import settings
+from ssltk.recipe.merge import DEFAULT_NAMES, Table
+from ssltk.recipe.options import options_of, validate
+from ssltk.recipe.reading import Draft
+from ssltk.registry import Registry
+
+FORMAT = 1
+SCHEDULES = ("cosine", "constant", "plateau")
+DEFAULT_EVALUATORS: Table = {"knn": {}, "rankme": {}}
+SECTIONS = ("format", "plugins", "output", "data", *DEFAULT_NAMES, "constraints", "evaluators", "evaluation", "train")
+Common = TypeVar("Common")
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Common]):
+    """A component that a recipe chose, at its dotted `key`."""
+
+    key: str
+    name: str
+    cls: type
+    options: dict[str, Any]
+    common: Common
+    """The options that the core handles for every component of this kind."""
+
+    def build(self, context: Context) -> Any:
+        with under(self.key):
+            try:
+                inspect.signature(self.cls).bind(context, **self.options)
+            except TypeError:
+                shape = "__init__(self, context, *, option: type = default)"
+                raise UserError(f"{self.cls.__module__}.{self.cls.__name__} must be written as {shape}.") from None
+            return self.cls(context, **self.options)
+
+    def table(self) -> Table:
+        return {"name": self.name, **vars(self.common), **self.options}
+
+
+class Recipe:
+    def __init__(self, draft: Draft, registry: Registry | None = None) -> None:
+        self.draft = draft
+        for key in draft.table:
+            if key not in SECTIONS:
+                raise OptionError(key, unknown("key", key, SECTIONS[1:]) + _home_of(key))
+        if draft.table.get("format", FORMAT) != FORMAT:
+            raise OptionError("format", f"this ssltk reads recipes of format {FORMAT}. Upgrade ssltk.")
+        self.plugins, self.output = draft.table.get("plugins") or [], draft.table.get("output")
+        if not isinstance(self.plugins, list) or not all(isinstance(file, str) for file in self.plugins):
+            raise OptionError("plugins", 'give a list of files, as in plugins = ["my_idea.py"].')
+        if not isinstance(self.output, str | None):
+            raise OptionError("output", "give the path of a folder.")
+        self.registry = registry or Registry(self.plugins)
+
+        self.data = self._settings("data", settings.Data)
+        self.train = self._settings("train", settings.Train)
+        self.evaluation = self._settings("evaluation", settings.Evaluation)
+        self.optimizer_name = self._name("optimizer", timm.optim.list_optimizers())
+        self.optimizer = self._settings("optimizer", settings.Optimizer)
+        self.schedule_name = self._name("schedule", list(SCHEDULES))
+        self.schedule = self._settings("schedule", settings.Schedule)
+        self.views = self._choose("view_generator", "views", self._table("views"), settings.Nothing)
+        self.encoder = self._choose("encoder", "encoder", self._table("encoder"), settings.Nothing)
+        self.head = self._choose("head", "head", self._table("head"), settings.Weighting)
+        self.constraints = self._collection("constraint", "constraints", self._table("constraints"), settings.Weighting)
+        evaluators = self._table("evaluators") if "evaluators" in draft.table else DEFAULT_EVALUATORS
+        self.evaluators = self._collection("evaluator", "evaluators", evaluators, settings.Readout)
+        if isinstance(shared := self.views.options.get("augmentations"), dict):
+            chosen = self._collection("augmentation", "views.augmentations", shared, settings.Nothing)
+            self.views.options["augmentations"] = _as_toml({key: item.table() for key, item in chosen.items()})
+
+    def build_augmentation(self, label: str, table: Table, context: Context) -> Any:
+        """Build one entry of a view generator's table of augmentations."""
+        try:
+            return self._choose("augmentation", label, table, settings.Nothing).build(context)
+        except OptionError as error:
+            raise UserError(f"augmentations.{error}") from None
+
+    def table(self) -> Table:
+        """Every key with its value, defaults too: the text of recipe.toml."""
+        return _as_toml(
+            {
+                "format": FORMAT,
+                "plugins": self.plugins or None,
+                "data": vars(self.data),
+                "views": self.views.table(),
+                "encoder": self.encoder.table(),
+                "head": self.head.table(),
+                "constraints": {key: choice.table() for key, choice in self.constraints.items()},
+                "evaluators": {key: choice.table() for key, choice in self.evaluators.items()},
+                "evaluation": vars(self.evaluation),
+                "optimizer": {"name": self.optimizer_name, **vars(self.optimizer)},
+                "schedule": {"name": self.schedule_name, **vars(self.schedule)},
+                "train": vars(self.train),
+            }
+        )
+
+    def _table(self, key: str) -> Table:
+        return _must_be_table(self.draft.table.get(key) or {}, key)
+
+    def _name(self, key: str, known: list[str]) -> str:
+        name = str(self._table(key).get("name", DEFAULT_NAMES[key]))
+        if name not in known:
+            raise OptionError(f"{key}.name", unknown(key, name, known))
+        return name
+
+    def _settings(self, key: str, cls: type[Common]) -> Common:
+        table = {name: value for name, value in self._table(key).items() if name != "name" or key not in DEFAULT_NAMES}
+        if table.get("val") is False:
+            del table["val"]
+        with under(key):
+            return cls(**validate(table, key, cls)[0])
+
+    def _collection(self, kind: str, key: str, tables: Table, common: type[Common]) -> dict[str, Choice[Common]]:
+        for label, table in tables.items():
+            if table is False:  # It removed nothing, so it may be a misspelling.
+                with under(f"{key}.{label}"):
+                    self.registry.find(kind, label)
+        wanted = {label: table for label, table in tables.items() if table is not False}
+        return {label: self._choose(kind, f"{key}.{label}", table, common) for label, table in wanted.items()}
+
+    def _choose(self, kind: str, key: str, table: Any, common: type[Common]) -> Choice[Common]:
+        table = dict(_must_be_table(table, key))
+        with under(f"{key}.name" if "name" in table else key):
+            name = str(table.pop("name", DEFAULT_NAMES.get(key, key.rpartition(".")[2])))
+            cls: Any = self.registry.find(kind, name)
+        if taken := [option for option in options_of(cls) if option == "name" or option in options_of(common)]:
+            problem = f"{cls.__module__}.{cls.__name__} has an option '{taken[0]}', which ssltk keeps for every {kind}."
+            raise OptionError(key, f"{problem} Rename the argument.")
+        if common is settings.Weighting:
+            table = {"weight": cls.default_weight, "ramp": cls.default_ramp, **table}
+        options, shared = validate(table, key, cls, common)
+        for option, value in options.items():
+            if isinstance(value, Path):
+                options[option] = self.draft.folder_of(f"{key}.{option}") / value.expanduser()
+        with under(key):
+            return Choice(key, name, cls, options, common(**shared))
+
+
+def _must_be_table(value: Any, key: str) -> Table:
+    if not isinstance(value, dict):
+        example = f'{key}.name = "{value}"' if isinstance(value, str) else f"{key} = {{option = value}}"
+        raise OptionError(key, f"this is a table of options. Write {example}.")
+    return value
+
+
+def _home_of(key: str) -> str:
+    homes = {"train": settings.Train, "optimizer": settings.Optimizer, "data": settings.Data}
+    return "".join(f" Or did you mean '{home}.{key}'?" for home, cls in homes.items() if key in options_of(cls))
+
+
+def _as_toml(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_toml(item) for key, item in value.items() if item is not None}
+    return value if isinstance(value, str) else to_jsonable_python(value)

@@ -1,0 +1,1 @@
+"""The objective, the optimiser, the loop and its checkpoints. Nothing here knows a method by name."""

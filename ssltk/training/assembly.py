@@ -1,0 +1,63 @@
+"""Build a recipe's components in order: views, encoder, head, constraints."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ssltk.contracts.context import Context, Inventory
+from ssltk.contracts.encoder import Encoder
+from ssltk.contracts.views import ViewGenerator
+from ssltk.errors import OptionError
+from ssltk.recipe.resolved import Recipe
+from ssltk.seeds import derive
+from ssltk.training.objective import Objective, Weighted
+
+RESERVED = ("step", "loss", "lr", "spread", "images_per_second", "data_wait", "validation_loss", "monitor")
+
+
+@dataclass
+class Method:
+    views: ViewGenerator
+    objective: Objective
+    context: Context
+
+
+def assemble(recipe: Recipe, inventory: Inventory) -> Method:
+    """Each component has a seed of its own, so adding a constraint changes nobody else's starting weights."""
+    seed = recipe.train.seed
+    context = Context(inventory, recipe.build_augmentation, recipe.train.batch_size)  # type: ignore[arg-type]
+    torch.manual_seed(derive(seed, "views"))
+    views = recipe.views.build(context)
+    if not getattr(views, "sizes", None):
+        raise OptionError("views", f"{type(views).__name__} must set self.sizes to each view's name and side.")
+    context = replace(context, views=views.sizes, layouts=views.layouts, size=next(iter(views.sizes.values())))
+
+    torch.manual_seed(derive(seed, "encoder"))
+    encoder = recipe.encoder.build(context)
+    context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size))
+
+    terms = []
+    for name, choice in [(recipe.head.name, recipe.head), *recipe.constraints.items()]:
+        if terms and name in (*RESERVED, recipe.head.name):
+            raise OptionError(choice.key, f"the logs already use '{name}'. Choose another key, and give it a name.")
+        torch.manual_seed(derive(seed, choice.key))
+        terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
+        context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
+    return Method(views, Objective(encoder, terms, views.groups, len(inventory.domains)), context)
+
+
+@torch.no_grad()
+def measure_layers(encoder: Encoder, size: int) -> dict[str, tuple[int, ...]]:
+    """Shapes come from a forward pass, because what models declare is often not their output's width."""
+    training = encoder.training
+    try:
+        layers = encoder.eval()(torch.zeros(2, 3, size, size, device=next(encoder.parameters()).device))
+    except (RuntimeError, AssertionError) as error:
+        if not type(encoder).__module__.startswith("ssltk."):
+            raise
+        raise OptionError("encoder", f"it cannot take images of {size} px ({error}). Change views.size.") from None
+    finally:
+        encoder.train(training)
+    if not isinstance(layers, dict) or getattr(layers.get("features"), "ndim", 0) != 2:
+        raise OptionError("encoder", f'{type(encoder).__name__} must return a dict with "features" [batch, dim].')
+    return {name: tuple(value.shape[1:]) for name, value in layers.items()}

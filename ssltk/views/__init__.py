@@ -1,0 +1,1 @@
+"""Augmentations and view generators, as batched tensor code."""

@@ -1,0 +1,109 @@
+"""Augmentations that move pixels."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from ssltk.contracts.batch import Batch, Continuous, Discrete
+from ssltk.contracts.context import Context
+from ssltk.contracts.views import Augmentation
+from ssltk.errors import UserError
+from ssltk.recipe.options import Share
+from ssltk.views.drawing import Interval, coin, uniform, where_applied
+from ssltk.views.separable import filter_axes, resampling
+
+ATTEMPTS = 10
+
+
+class _Cutting(Augmentation):
+    """Cuts out a "box", given as centre x, centre y, width and height in shares of the image, and resizes it."""
+
+    resizes = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.size = context.size
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        height, width = pixels.shape[-2:]
+        x, y, w, h = parameters["box"].unbind(1)
+        vertical = resampling(((y - h / 2) * height).round(), (h * height).round(), height, self.size)
+        horizontal = resampling(((x - w / 2) * width).round(), (w * width).round(), width, self.size)
+        return filter_axes(pixels, vertical, horizontal).clamp_(0, 1)
+
+    @staticmethod
+    def _box(batch: Batch, extent: Tensor, placement: Tensor) -> Tensor:
+        """Snap `extent` [batch, 2] to whole pixels, and put it at `placement`, from 0 to 1, of the room that is left."""
+        canvas = torch.tensor(batch.pixels.shape[:-3:-1])
+        length = (extent * canvas).round().clamp(min=1)
+        start = (placement * (canvas - length + 1)).floor().minimum(canvas - length)
+        return torch.cat([(start + length / 2) / canvas, length / canvas], dim=1)
+
+
+class Crop(_Cutting):
+    """A random resized crop. `scale` is its share of the area, and `ratio` its width over its height."""
+
+    predictable = {"box": Continuous(4)}  # noqa: RUF012
+
+    def __init__(self, context: Context, *, scale: Interval = (0.2, 1.0), ratio: Interval = (3 / 4, 4 / 3)) -> None:
+        super().__init__(context)
+        if scale[1] > 1:
+            raise UserError(f"scale is a share of the area, so {scale[1]} is too large. Use at most 1.")
+        self.scale, self.ratio = scale, ratio
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        count, aspect = len(batch), batch.aspect[:, None]
+        area = uniform(*self.scale, count, ATTEMPTS, generator=generator)
+        shape = uniform(*map(math.log, self.ratio), count, ATTEMPTS, generator=generator).exp() / aspect  # type: ignore[call-arg]
+        tries = torch.stack([area * shape, area / shape], dim=-1).sqrt()
+        # As in torchvision, the first try that fits wins, and the last resort is the largest centred crop.
+        nearest = aspect.clamp(*self.ratio) / aspect
+        tries = torch.cat([tries, torch.stack([nearest, 1 / nearest], dim=-1).clamp(max=1)], dim=1)
+        first = (tries < 1 + 0.5 / batch.pixels.shape[-1]).all(-1).int().argmax(1)
+        placement = torch.where(first[:, None] < ATTEMPTS, torch.rand(count, 2, generator=generator), 0.5)
+        return {"box": self._box(batch, tries[torch.arange(count), first].clamp(max=1), placement)}
+
+
+class CenterCrop(_Cutting):
+    """The central square, whose side is `share` of the image's shorter one."""
+
+    def __init__(self, context: Context, *, share: Annotated[float, Field(gt=0, le=1)] = 1.0) -> None:
+        super().__init__(context)
+        self.share = share
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        extent = self.share * torch.stack([1 / batch.aspect, batch.aspect], dim=1).clamp(max=1)
+        return {"box": self._box(batch, extent, torch.tensor(0.5))}
+
+
+class Flip(Augmentation):
+    """Mirror left and right."""
+
+    predictable = {"applied": Discrete(2)}  # noqa: RUF012
+
+    def __init__(self, context: Context, *, p: Share = 0.5) -> None:
+        super().__init__()
+        self.p = p
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"applied": coin(self.p, len(batch), generator)}
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        return where_applied(parameters["applied"], pixels.flip(-1), pixels)
+
+
+class QuarterTurn(Augmentation):
+    """Turn anticlockwise by 0, 90, 180 or 270 degrees, each as likely as the others."""
+
+    predictable = {"turns": Discrete(4)}  # noqa: RUF012
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"turns": torch.randint(4, (len(batch),), generator=generator)}
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        turns = parameters["turns"]
+        pixels = where_applied(turns % 2, pixels.rot90(1, (-2, -1)).contiguous(), pixels)
+        return where_applied(turns // 2, pixels.flip(-2, -1), pixels)

@@ -1,0 +1,140 @@
+"""Augmentations that change colours and sharpness."""
+
+from typing import Annotated
+
+import torch
+from einops import rearrange
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from ssltk.contracts.batch import Batch, Continuous, Discrete
+from ssltk.contracts.context import Context
+from ssltk.contracts.views import Augmentation
+from ssltk.errors import UserError
+from ssltk.recipe.options import Share
+from ssltk.views.drawing import Interval, coin, per_image, uniform, where_applied
+from ssltk.views.separable import blurring, filter_axes
+
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+
+def luma(pixels: Tensor) -> Tensor:
+    red, green, blue = pixels.split(1, dim=1)
+    return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
+    """Move round the HSV colour wheel, which keeps each pixel's largest and smallest channel."""
+    red, green, blue = pixels.split(1, dim=1)
+    high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
+    chroma = high - low
+    # Red is at 0 sixths of the wheel and cyan at 3. The distance from red needs no branch, and green - blue is its sign.
+    distance = (high - red).add_(green - low).add_(blue - low).div_(chroma.clamp(min=1e-12))
+    sixths = distance.copysign_(green - blue).add_(6 * per_image(turn))
+    away = sixths - rearrange(2 * torch.arange(3, device=pixels.device), "c -> c 1 1")
+    away = away.sub_((away / 6).round_(), alpha=6).abs_()
+    return torch.addcmul(high, away.sub_(1).clamp_(0, 1), chroma, value=-1).clamp_(min=0)
+
+
+class _Sometimes(Augmentation):
+    predictable = {"applied": Discrete(2)}  # noqa: RUF012
+    p: float
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {"applied": coin(self.p, len(batch), generator)}
+
+
+class ColorJitter(_Sometimes):
+    """Change brightness, contrast, saturation and hue by up to the given amounts, in a random order."""
+
+    predictable = {"applied": Discrete(2), "offsets": Continuous(4)}  # noqa: RUF012
+
+    def __init__(
+        self,
+        context: Context,
+        *,
+        p: Share = 0.8,
+        brightness: Share = 0.4,
+        contrast: Share = 0.4,
+        saturation: Share = 0.4,
+        hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1,
+    ) -> None:
+        super().__init__()
+        self.p, self.strengths = p, (brightness, contrast, saturation, hue)
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        """The offsets run from -1 to 1 over each change's range, and are 0 where nothing changes."""
+        applied, strengths = coin(self.p, len(batch), generator), torch.tensor(self.strengths)
+        offsets = uniform(-1, 1, len(batch), 4, generator=generator) * applied[:, None] * (strengths > 0)
+        order = torch.rand(len(batch), 4, generator=generator).argsort(1)
+        return {"applied": applied, "offsets": offsets, "amounts": offsets * strengths, "order": order}
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        order, amounts = parameters["order"], parameters["amounts"]
+        hue_at = (order == HUE).int().argmax(1, keepdim=True)
+        blends = torch.where(torch.arange(3, device=order.device) < hue_at, order[:, :3], order[:, 1:])
+        # The other three changes are one formula, so each image can take its own at each of three rounds. The rounds
+        # run before the hue and again after it, and an image sits out those that are on the wrong side for it.
+        early = torch.arange(3, device=order.device) < hue_at
+        sizes = amounts.gather(1, blends)
+        if not self.strengths[HUE]:
+            return _blend_rounds(pixels, blends, sizes)
+        pixels = shift_hue(_blend_rounds(pixels, blends, sizes * early), amounts[:, HUE])
+        return _blend_rounds(pixels, blends, sizes * ~early)
+
+
+def _blend_rounds(pixels: Tensor, changes: Tensor, amounts: Tensor) -> Tensor:
+    """Move away from black (brightness), from the mean grey (contrast) or from each pixel's grey (saturation)."""
+    for change, amount in zip(changes.T, amounts.T, strict=True):
+        grey = luma(pixels)
+        mean = grey.mean((1, 2, 3), keepdim=True) * per_image(amount * (change == CONTRAST))
+        shift = grey.mul_(per_image(-amount * (change == SATURATION))).sub_(mean)
+        pixels = (pixels * per_image(1 + amount)).add_(shift).clamp_(0, 1)
+    return pixels
+
+
+class Grayscale(_Sometimes):
+    """Drop the colour."""
+
+    def __init__(self, context: Context, *, p: Share = 0.2) -> None:
+        super().__init__()
+        self.p = p
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        return where_applied(parameters["applied"], luma(pixels), pixels)
+
+
+class Solarize(_Sometimes):
+    """Invert the values from `threshold` up."""
+
+    predictable = {}  # noqa: RUF012
+
+    def __init__(self, context: Context, *, p: Share = 0.2, threshold: Share = 0.5) -> None:
+        super().__init__()
+        self.p, self.threshold = p, threshold
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        thresholds = per_image(torch.where(parameters["applied"] == 1, self.threshold, 2.0))
+        return pixels.clone().ge_(thresholds).sub_(pixels).abs_()
+
+
+class Blur(_Sometimes):
+    """A Gaussian blur, with `sigma` in pixels. The kernel is a tenth of the side unless `kernel_size` is given."""
+
+    predictable = {}  # noqa: RUF012
+
+    def __init__(
+        self, context: Context, *, p: Share = 0.5, sigma: Interval = (0.1, 2.0), kernel_size: PositiveInt | None = None
+    ) -> None:
+        super().__init__()
+        self.p, self.sigma, self.kernel_size = p, sigma, kernel_size or max(context.size // 10 | 1, 3)
+        if self.kernel_size % 2 == 0 or self.kernel_size // 2 >= context.size:
+            raise UserError(f"kernel_size must be odd and under twice the view's side, not {self.kernel_size}.")
+
+    def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+        return {**super().draw(batch, generator), "sigma": uniform(*self.sigma, len(batch), generator=generator)}
+
+    def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+        sigma = torch.where(parameters["applied"] == 1, parameters["sigma"], 1e-3)
+        weights = blurring(sigma, pixels.shape[-1], self.kernel_size)
+        return filter_axes(pixels, weights, weights).clamp_(0, 1)

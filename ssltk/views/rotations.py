@@ -1,0 +1,33 @@
+"""RotNet's views (Gidaris et al., 2018)."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from ssltk.contracts.batch import Batch, Discrete, View
+from ssltk.contracts.context import Context
+from ssltk.contracts.views import Pipeline, ViewGenerator
+from ssltk.views.multi_view import TURNS
+
+MILD: dict[str, Any] = {"crop": {"scale": [0.7, 1.0]}, "flip": {}}
+
+
+class Rotations(ViewGenerator):
+    """One augmented copy, x1, and its three turns r90, r180 and r270. The four share one encoder pass."""
+
+    def __init__(self, context: Context, *, size: PositiveInt = 224, augmentations: dict[str, Any] = MILD) -> None:
+        super().__init__()
+        self.pipeline = Pipeline(context, augmentations, size)
+        self.sizes = dict.fromkeys(("x1", "r90", "r180", "r270"), size)
+        self.layouts = dict.fromkeys(self.sizes, self.pipeline.layout | {TURNS: Discrete(4)})
+        # With a pass each, BatchNorm's statistics would give the turn away.
+        self.groups = [list(self.sizes)]
+
+    def forward(self, batch: Batch, generator: torch.Generator) -> dict[str, View]:
+        upright = self.pipeline(batch, generator)
+        views = {}
+        for turns, name in enumerate(self.sizes):
+            answer = torch.full((len(batch),), turns, device=upright.pixels.device)
+            views[name] = View(upright.pixels.rot90(turns, (-2, -1)), upright.parameters | {TURNS: answer})
+        return views
