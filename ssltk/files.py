@@ -18,14 +18,21 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        publish(draft, path)
+        _publish(draft, path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}.") from None
     finally:
         remove(draft)
 
 
-def publish(draft: Path, path: Path) -> None:
+def check_writable(path: Path) -> None:
+    """Fail before a long job, not after it."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"cannot write {path}: {folder} is not a writable folder.")
+
+
+def _publish(draft: Path, path: Path) -> None:
     for part in [*draft.rglob("*"), draft]:
         _flush(part)
     if draft.is_dir():

@@ -86,7 +86,7 @@ class TimmEncoder(Encoder):
     @classmethod
     def load(cls, folder: Path, context: Context, options: dict[str, Any]) -> Self:
         layers = tuple(options.get("layers", ()))
-        return cls(Context(), model=f"local-dir:{folder}", pretrained=True, layers=layers, freeze=False)
+        return cls(context, model=f"local-dir:{folder}", pretrained=True, layers=layers, freeze=False)
 
     def snippet(self, folder: Path) -> list[str]:
         own = self.model.pretrained_cfg["architecture"].startswith("ssltk_")

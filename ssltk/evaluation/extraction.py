@@ -56,6 +56,10 @@ class Extracted:
     thumbnails: dict[int, Tensor] = field(default_factory=dict)
     """Of a random choice of the images, by row."""
 
+    def plain(self, tap: Tap) -> Tensor:
+        """The first encoder's vectors of the images as they are."""
+        return self.vectors[0, tap][:, 0]
+
 
 def frame(records: Iterable[Record], framing: Framing, skipped: Skipped) -> Iterator[Framed]:
     # A JPEG is reduced while decoding only as far as leaves the resize to decide the pixels.

@@ -29,7 +29,7 @@ class Monitor:
         parts = [extract([self.encoder.eval()], images, quiet=True) for images in self.images]
         self.encoder.train()
         classes = in_order(Census.of(record for part in parts for record in part.records).classes)
-        sets = [replace(describe(part.records, classes, ()), vectors=part.vectors[0, Tap()][:, 0]) for part in parts]
+        sets = [replace(describe(part.records, classes, ()), vectors=part.plain(Tap())) for part in parts]
         values = {"monitor/spread": spread(sets[0].vectors).item()}
         bank, queries = (part.take(part.labels >= 0) for part in (sets if sets[1:] else sets[0].split(1 / 6)))
         if len(bank) and len(queries):

@@ -22,7 +22,11 @@ def place(method: Method, device: torch.device, dtype: torch.dtype) -> None:
     method.views.to(device)
     method.objective.to(device)
     method.objective.wiring.dtype = dtype
-    for module in method.objective.modules():
+    to_channels_last(method.objective)
+
+
+def to_channels_last(model: nn.Module) -> None:
+    for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

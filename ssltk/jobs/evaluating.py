@@ -1,0 +1,48 @@
+"""`ssltk eval`: score an encoder that exists already."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ssltk import console, files, runs
+from ssltk.data.skipping import Skipped
+from ssltk.errors import OptionError
+from ssltk.evaluation import verdict
+from ssltk.evaluation.scoring import Panel, open_sets
+from ssltk.jobs.loading import open_model
+from ssltk.recipe.reading import Overrides, parse_overrides, shown
+from ssltk.runs import RunFolder
+
+
+def evaluate(model: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
+    """Score a run folder or a timm model, and return the scores in the form of results.json.
+
+    A run is scored as its recipe says unless `overrides` say otherwise, and its folder is left as it is. With
+    "output=DIR" the scores also go to DIR/results.json.
+    """
+    changes = parse_overrides(overrides)
+    named = changes.get("data") if isinstance(changes.get("data"), dict) else {}
+    if sets := {key: value for key, value in (named or {}).items() if key in ("train", "val", "layout")}:
+        # The images named now take the place of a transfer set that the run had.
+        changes["evaluation"] = sets | changes.get("evaluation", {})
+    opened = open_model(model, changes, with_start=True)
+    recipe = opened.recipe
+    with recipe.draft.locating():
+        target = Path(recipe.output or ".")
+        if recipe.output and (RunFolder(target).recipe.exists() or RunFolder(target.parent).results == target):
+            raise OptionError("output", f"{shown(target)} belongs to a run, whose results would be lost. Name another.")
+        train, val = open_sets(recipe)
+        panel, skipped = Panel(recipe, replace(opened.context, inventory=train)), Skipped(recipe.data.max_skipped)
+        evaluation = panel.run(opened.encoders, train, val, skipped)
+    for label, source in (("train", train), ("val", val)):
+        if source:
+            console.say(label, str(source))
+    results = {"format": runs.FORMAT, **evaluation.results, "verdict": verdict.judge(evaluation)}
+    verdict.announce(results)
+    if skipped.reasons:
+        console.say("skipped", skipped.summary())
+    if recipe.output:
+        file = target if target.suffix == ".json" else target / "results.json"
+        files.write_json(file, results)
+        console.say("results", shown(file))
+    return results

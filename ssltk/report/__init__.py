@@ -1,0 +1,1 @@
+"""The pages: a run's report, and the comparison of runs."""

@@ -1,0 +1,74 @@
+"""Pictures as data URLs. No user's text is drawn: legends and captions are HTML, where names stay text in any script."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from PIL import Image
+from sklearn.manifold import TSNE
+from torch import Tensor
+
+MOST_POINTS_ON_A_CURVE = 400
+UNKNOWN = "#c8c8c8"
+_PALETTE = [to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
+
+
+def colour(index: int) -> str:
+    return UNKNOWN if index < 0 else _PALETTE[index % len(_PALETTE)]
+
+
+def figure_url(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    return _url(buffer, "png")
+
+
+def picture_url(pixels: Tensor) -> str:
+    """From uint8 [3, height, width]."""
+    buffer = io.BytesIO()
+    Image.fromarray(rearrange(pixels, "c h w -> h w c").contiguous().cpu().numpy()).save(buffer, "JPEG", quality=90)
+    return _url(buffer, "jpeg")
+
+
+def curves(series: Sequence[tuple[Sequence[float], Sequence[float]]], size: tuple[float, float] = (3.0, 1.8)) -> str:
+    """Each series is its steps and its values. A long one is averaged over runs of neighbouring steps."""
+    figure = Figure(figsize=size)
+    axes = figure.add_axes((0.55 / size[0], 0.25 / size[1], 1 - 0.7 / size[0], 1 - 0.42 / size[1]))
+    for index, pair in enumerate(series):
+        runs = np.array_split(np.array(pair, dtype=float).T, min(len(pair[0]), MOST_POINTS_ON_A_CURVE))
+        steps, values = np.array([run.mean(0) for run in runs]).T
+        axes.plot(steps, values, color=colour(index), linewidth=1.2, marker="." if len(steps) < 20 else "")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=7)
+    axes.yaxis.get_offset_text().set_fontsize(7)
+    axes.locator_params(nbins=4)
+    return figure_url(figure)
+
+
+def tsne(vectors: Tensor) -> np.ndarray:
+    """Two dimensions that keep cosine neighbourhoods."""
+    points = F.normalize(vectors.float().nan_to_num())
+    # Identical points, as a collapsed encoder gives, would divide by zero.
+    points = points + 1e-6 * torch.randn(points.shape, generator=torch.Generator().manual_seed(0))
+    if points.shape[1] < 2:
+        points = points.repeat(1, 2)
+    model = TSNE(perplexity=min(30, (len(points) - 1) / 3), max_iter=500, angle=0.7, random_state=0)
+    return model.fit_transform(points.numpy())
+
+
+def scatter(points: np.ndarray, groups: Tensor) -> str:
+    figure = Figure(figsize=(3.6, 3.6))
+    axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
+    axes.scatter(*points.T, c=[colour(group) for group in groups.tolist()], s=9, linewidths=0, alpha=0.85)
+    return figure_url(figure)
+
+
+def _url(buffer: io.BytesIO, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
