@@ -94,7 +94,9 @@ def _type_name(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         marks = [mark for note in arguments[1:] for mark in getattr(note, "metadata", [note])]
-        limits = [f"{sign} {getattr(mark, key)}" for mark in marks for key, sign in _SIGNS.items() if hasattr(mark, key)]
+        limits = [
+            f"{sign} {getattr(mark, key)}" for mark in marks for key, sign in _SIGNS.items() if hasattr(mark, key)
+        ]
         return f"{_type_name(arguments[0])} {', '.join(limits)}".strip()
     if origin in (Union, UnionType):
         return " or ".join(_type_name(argument) for argument in arguments if argument is not NoneType)

@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count, detail="")`. A terminal gets a bar that leaves no trace, and a log gets occasional lines."""
+    """Yield `advance(count, detail="")`. A terminal gets a bar that leaves no trace, and a log gets a few lines."""
     if not (_is_main() and sys.stdout.isatty()):
         yield _PlainLines(label, total, done).advance
         return

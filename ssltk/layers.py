@@ -63,5 +63,5 @@ class MovingAverage(nn.Module):
 
 
 def spread(vectors: Tensor) -> Tensor:
-    """The mean deviation of unit vectors' dimensions, times sqrt(dim): near 1 if they fill the sphere, 0 if collapsed."""
+    """The mean deviation of unit vectors' dimensions, times sqrt(dim): 1 on a full sphere, 0 if collapsed."""
     return F.normalize(vectors.float()).std(0, correction=0).mean() * math.sqrt(vectors.shape[1])

@@ -25,17 +25,17 @@ class SmallResNet(ResNet):
     """A ResNet for images of about 32 pixels: a 3x3 stem of stride 1, and no max-pool."""
 
     def __init__(self, channels: tuple[int, ...] = (64, 128, 256, 512), in_chans: int = 3, **options: Any) -> None:
-        super().__init__(BasicBlock, (2, 2, 2, 2), channels=tuple(channels), in_chans=in_chans, **options)
-        width = channels[0]
-        self.conv1 = nn.Conv2d(in_chans, width, 3, padding=1, bias=False)
-        self.bn1, self.maxpool = nn.BatchNorm2d(width), nn.Identity()  # type: ignore[assignment]
-        if width != 64:  # timm's stem is always 64 wide.
-            self.layer1[0] = BasicBlock(width, width)
-        for module in (self.conv1, *self.layer1[0].modules()):
+        super().__init__(BasicBlock, (2, 2, 2, 2), channels=tuple(channels), in_chans=in_chans, **options)  # type: ignore[arg-type]
+        width, stem = channels[0], nn.Conv2d(in_chans, channels[0], 3, padding=1, bias=False)
+        first = BasicBlock(width, width)  # timm's expects a stem that is 64 wide.
+        for name, module in {"conv1": stem, "bn1": nn.BatchNorm2d(width), "maxpool": nn.Identity()}.items():
+            self.add_module(name, module)
+        self.get_submodule("layer1").add_module("0", first)
+        for module in (stem, *first.modules()):
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
         if options.get("zero_init_last", True):
-            self.layer1[0].zero_init_last()
+            first.zero_init_last()
         self.feature_info[0]["num_chs"] = width
         for info in self.feature_info:
             info["reduction"] = max(info["reduction"] // 4, 1)  # type: ignore[operator]
@@ -44,7 +44,7 @@ class SmallResNet(ResNet):
 class AlexNet(nn.Module):
     """AlexNet as RotNet has it: BatchNorm throughout and no dropout. `width` scales the convolutions' channels.
 
-    fc6 reads a `grid` x `grid` map, which is what 224 pixels give at 6 and 96 pixels at 2. Other sizes are pooled to it.
+    fc6 reads a `grid` x `grid` map, which is 6 at 224 px and 2 at 96 px. Any other size is pooled to it.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Collect components from the built-ins, from entry points and from local files, and keep each plugin's faults apart."""
+"""Collect components from the built-ins, entry points and local files, and keep each plugin's faults apart."""
 
 import hashlib
 import importlib.util
@@ -116,7 +116,9 @@ class Registry:
             if isinstance(cls, type) and issubclass(cls, KINDS[kind]):
                 self.entries.append(Entry(kind, name, cls, package, version))
             else:
-                self._fault(package, f"offers {cls!r} as '{name}', which is no subclass of ssltk.{KINDS[kind].__name__}.")
+                self._fault(
+                    package, f"offers {cls!r} as '{name}', which is no subclass of ssltk.{KINDS[kind].__name__}."
+                )
 
     def _fault(self, package: str, problem: str) -> None:
         self.faults.append(f"The plugin {package} {problem}")

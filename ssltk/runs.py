@@ -44,7 +44,9 @@ class RunFolder:
         if not same:
             # Only what the overrides changed is hashed, so a later release's new option does not move the folder.
             changed = {key: value for key, value in training.items() if _is_overridden(key, recipe.draft)}
-            removed = sorted(key for key, origin in recipe.draft.origins.items() if origin is None and _is_off(key, recipe))
+            removed = sorted(
+                key for key, origin in recipe.draft.origins.items() if origin is None and _is_off(key, recipe)
+            )
             name += "-" + hashlib.sha1(json.dumps([changed, removed], sort_keys=True).encode()).hexdigest()[:6]
         return cls(Path.cwd() / "runs" / name)
 
@@ -54,7 +56,9 @@ class RunFolder:
 
     def read_results(self) -> dict[str, Any]:
         if not self.finished:
-            state = "has not finished. Resume it with its training command" if self.recipe.exists() else "is no run folder"
+            state = (
+                "has not finished. Resume it with its training command" if self.recipe.exists() else "is no run folder"
+            )
             raise UserError(f"{self} {state}.")
         return files.read_json(self.results, FORMAT)
 
@@ -68,7 +72,9 @@ class RunFolder:
         ours = self.recipe.exists() and self.recipe.read_bytes().startswith(_HEADER.encode())
         taken = [path for path in vars(self).values() if path != self.path and path.exists()]
         if taken and not ours:
-            raise UserError(f"{self} is no run folder, and its {taken[0].name} would be overwritten. Set another output.")
+            raise UserError(
+                f"{self} is no run folder, and its {taken[0].name} would be overwritten. Set another output."
+            )
         if not (self.finished or any(self.checkpoints.glob("step-*"))):
             return
         # Until there are results, the evaluators may change: a failing one must not cost the training.

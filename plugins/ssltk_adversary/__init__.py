@@ -1,6 +1,7 @@
 """The domain adversary of Feng, Xu and Tao (ICCV 2019): features should not tell which source an image came from."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,10 @@ class DomainAdversary(ssltk.Constraint):
         loss, accuracy = (step.domain_means(values).sum() / present.sum().clamp(min=1) for values in (losses, right))
         information = math.log(self.domain_count) - loss
         return ssltk.Term(loss, measure=information, logs={"accuracy": accuracy})
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        # The weight acts on the encoder alone. A discriminator that it slowed down would understate the information.
+        return [{"params": self.parameters(), "unweighted": True}]
 
 
 @ssltk.hookimpl

@@ -38,7 +38,9 @@ class MutualInformation(ssltk.Constraint):
         super().__init__()
         domain_count = len(context.several_domains())
         if context.batch_size < 2 * domain_count:
-            raise ssltk.UserError(f"needs two images of each domain. Set train.batch_size to {2 * domain_count} or more.")
+            raise ssltk.UserError(
+                f"needs two images of each domain. Set train.batch_size to {2 * domain_count} or more."
+            )
         stages = [name for name in context.layers if name != "features"] or ["features"]
         self.layer = layer or ("conv4" if "conv4" in stages else stages[max(len(stages) - 2, 0)])
         self.estimator, self.grid = estimator, grid

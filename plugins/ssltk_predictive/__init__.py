@@ -11,9 +11,10 @@ TURNS = "quarter_turn.turns"
 
 
 class AugmentationPL(ssltk.Constraint):
-    """From r12 = z1 - z2, predict x1's augmentation: cross-entropy for each discrete parameter, squared error for the rest.
+    """From r12 = z1 - z2, predict the parameters that x1's augmentations declare.
 
-    The parameters are whatever the augmentations declare. With `difference`, it predicts how x1's differ from x2's.
+    A discrete one costs its cross-entropy, and a continuous one its squared error.
+    With `difference`, it predicts how x1's differ from x2's.
     """
 
     default_weight = 0.1

@@ -48,7 +48,10 @@ class Criterion(nn.Module):
         """Runs without gradients after each optimiser step: the place for averages, queues and centres."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Settings for some of the parameters: "params" with "lr_scale", "constant_lr" or "weight_decay"."""
+        """Settings for some of the parameters: "params" with "lr_scale", "constant_lr" or "weight_decay".
+
+        "unweighted": True makes them learn as if the term's weight were 1, as a critic should.
+        """
         return []
 
     def scatter(self, step: "Step") -> Scatter | None:

@@ -58,7 +58,8 @@ class Pipeline(nn.Module):
             self.layout |= {f"{name}.{parameter}": kind for parameter, kind in stage.predictable.items()}
 
     def forward(self, batch: Batch, generator: torch.Generator) -> View:
-        pixels, parameters = batch.pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255), {}
+        pixels = batch.pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+        parameters: dict[str, Tensor] = {}
         for name, stage in zip(self.names, self.stages, strict=True):
             pixels, drawn = stage(pixels, batch, generator)
             parameters |= {f"{name}.{parameter}": value for parameter, value in drawn.items()}

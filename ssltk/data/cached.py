@@ -58,7 +58,9 @@ class CachedFeed:
                 yield queue[:share]
                 queue = queue[share:]
 
-    def _watched(self, images: Iterable[tuple[Record, Stretched]], source: Source) -> Iterator[tuple[Record, Stretched]]:
+    def _watched(
+        self, images: Iterable[tuple[Record, Stretched]], source: Source
+    ) -> Iterator[tuple[Record, Stretched]]:
         with console.progress("decoding", source.census.count if source.counted else None) as advance:
             for record, stretched in images:
                 # The file's bytes, not its pixels: those may change with the version of Pillow.

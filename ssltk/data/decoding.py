@@ -6,14 +6,31 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 600_000_000
 MAX_BYTES = 4 << 30
 # No format whose reader starts another program, as EPS does.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 SUFFIXES = frozenset(
-    ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "tif", "tiff", "bmp", "gif", "avif", "ppm", "pgm", "pbm")
+    (
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "mpo",
+        "png",
+        "apng",
+        "webp",
+        "tif",
+        "tiff",
+        "bmp",
+        "gif",
+        "avif",
+        "ppm",
+        "pgm",
+        "pbm",
+    )
 )
 
 # Pillow's own limit lies below what cameras produce, and can be set only for the whole process.
@@ -59,7 +76,7 @@ def format_of(content: bytes) -> str:
         return str(image.format).lower()
 
 
-def _open(content: bytes | Path) -> Image.Image:
+def _open(content: bytes | Path) -> ImageFile.ImageFile:
     if isinstance(content, Path) and content.stat().st_size > MAX_BYTES:
         raise Unreadable(f"over the limit of {MAX_BYTES >> 30} GiB")
     image = Image.open(content if isinstance(content, Path) else io.BytesIO(content), formats=FORMATS)
@@ -105,7 +122,7 @@ def _join_low_bytes(image: Image.Image, content: bytes | Path) -> Image.Image:
     if high[..., :3].max() >= 1 << 6:
         return image
     with _open(content) as again:
-        tiles = again.tile  # type: ignore[attr-defined]
+        tiles = again.tile
         if not all(_raw_mode(tile).endswith((";16B", ";16L", ";16N")) for tile in tiles):
             return image
         for index, tile in enumerate(tiles):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from ssltk.data import decoding, folders, manifest, remote, sample
 from ssltk.data.records import Census, clean_name
@@ -42,8 +42,8 @@ def _open(place: str, layout: str) -> list[Part]:
         raise UserError(f"'{place}' would run a command, which ssltk never does for data. Give a path or a URL.")
     if place.startswith("sample:"):
         folder, styled = sample.locate(place)
-        shards = _open_folder(folder, layout)
-        return [Files(place, sample.in_three_styles(Source(place, shards).records()))] if styled else shards
+        plain = _open_folder(folder, layout)
+        return [Files(place, sample.in_three_styles(Source(place, plain).records()))] if styled else plain
     if remote.is_url(place):
         return _with_manifests([url for pattern in _expand_braces(place) for url in _match_remote(pattern)])
     paths = [Path(place)] if os.path.exists(place) else [x for item in _expand_braces(place) for x in _match(item)]
@@ -85,7 +85,7 @@ def _open_folder(root: Path, layout: str) -> list[Part]:
 def _expand_braces(pattern: str) -> list[str]:
     try:
         expanded = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # A lone brace is part of a name.
         return [pattern]
     if len(expanded) > MAX_SHARDS:
         raise UserError(f"{pattern} names more than {MAX_SHARDS:,} shards, which is the limit.")

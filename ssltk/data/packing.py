@@ -46,7 +46,8 @@ def pack(
         raise UserError(f"{source.name} is in shards already, which ssltk reads as they are.")
     records = list(source.records())
     random.Random(seed).shuffle(records)
-    skipped, shards = Skipped(max_skipped), []
+    skipped = Skipped(max_skipped)
+    shards: list[Shard] = []
     classes = {name: index for index, name in enumerate(source.classes)}
     with files.replacing(folder) as draft, console.progress("packing", len(records)) as advance:
         draft.mkdir()
@@ -67,7 +68,9 @@ def pack(
 
 def _refuse_used(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not empty. pack never overwrites: choose another folder, or delete it.")
+        raise UserError(
+            f"{folder} exists and is not empty. pack never overwrites: choose another folder, or delete it."
+        )
 
 
 def _write_shard(

@@ -64,7 +64,9 @@ def clean_name(name: object) -> str | None:
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:
     """Sorted, with whole numbers in their numeric order."""
-    return tuple(sorted(names, key=lambda name: (0, int(name), name) if re.fullmatch(r"\d{1,18}", name) else (1, 0, name)))
+    return tuple(
+        sorted(names, key=lambda name: (0, int(name), name) if re.fullmatch(r"\d{1,18}", name) else (1, 0, name))
+    )
 
 
 def _tally(counts: Counter[str], one: str, many: str) -> str:

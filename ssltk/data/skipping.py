@@ -46,7 +46,9 @@ class Skipped:
 
     def load(self, file: Path) -> None:
         if file.exists():
-            self.reasons |= {entry["name"]: entry["reason"] for entry in map(json.loads, file.read_bytes().splitlines())}
+            self.reasons |= {
+                entry["name"]: entry["reason"] for entry in map(json.loads, file.read_bytes().splitlines())
+            }
 
     def as_lines(self) -> str:
         return "".join(json.dumps({"name": name, "reason": reason}) + "\n" for name, reason in self.reasons.items())

@@ -22,8 +22,8 @@ class TimmEncoder(Encoder):
     """Any timm `model`, built with `args`. Its named layers are timm's feature stages, and the modules in `layers`.
 
     `freeze` names the last layer that does not train, and true stands for the first half of the stages. `freeze_norm`
-    keeps BatchNorm's statistics as they are. Both are on by default for a `pretrained` model. `crop_pct` is the share of
-    the shorter side that evaluation keeps: by default a pretrained model's own, and otherwise all of it.
+    keeps BatchNorm's statistics as they are. Both are on by default for a `pretrained` model. `crop_pct` is the share
+    of the shorter side that evaluation keeps: by default a pretrained model's own, and otherwise all of it.
     """
 
     mean: Tensor
@@ -91,7 +91,10 @@ class TimmEncoder(Encoder):
     def snippet(self, folder: Path) -> list[str]:
         own = self.model.pretrained_cfg["architecture"].startswith("ssltk_")
         location = f"local-dir:{folder.as_posix()}"
-        return ["import timm" + ", ssltk.models" * own, f"model = timm.create_model({location!r}, pretrained=True).eval()"]
+        return [
+            "import timm" + ", ssltk.models" * own,
+            f"model = timm.create_model({location!r}, pretrained=True).eval()",
+        ]
 
     def _tap(self, name: str, copy: bool, module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor):

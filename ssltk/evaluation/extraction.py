@@ -63,7 +63,8 @@ class Extracted:
 
 def frame(records: Iterable[Record], framing: Framing, skipped: Skipped) -> Iterator[Framed]:
     # A JPEG is reduced while decoding only as far as leaves the resize to decide the pixels.
-    return readable(records, lambda x: framing(decode(x.content, 2 * framing.side)), skipped, torch.get_num_threads())
+    side = max(2 * framing.side, 512)
+    return readable(records, lambda x: framing(decode(x.content, side)), skipped, torch.get_num_threads())
 
 
 @torch.no_grad()
@@ -93,7 +94,9 @@ def extract(
             result.records += [replace(x, content=b"") if isinstance(x.content, bytes) else x for x in records]
             advance(len(records))
     shape = (len(result.records), 1 + copies, -1)
-    result.vectors = {key: torch.from_numpy(np.frombuffer(data, np.float32)).view(shape) for key, data in buffers.items()}
+    result.vectors = {
+        key: torch.from_numpy(np.frombuffer(data, np.float32)).view(shape) for key, data in buffers.items()
+    }
     result.thumbnails = dict(sorted(reservoir.kept, key=lambda item: item[0]))
     return result
 

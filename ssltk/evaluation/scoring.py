@@ -97,12 +97,14 @@ class Panel:
             if pairs[0] is None:
                 evaluation.notes.append(f"{name} is skipped: it needs {_MISSING.get(evaluator.needs or '', 'images')}")
                 return
-            trained, *start = (_score(evaluator, *pair) for pair in pairs if pair)
+            trained, *start = (scores_of(evaluator, *pair) for pair in pairs if pair)
             evaluation.notes += [f"{name}: {note}" for note in trained.pop("notes", [])]
             counts = {"train_images": len(pairs[0][0]), "val_images": len(pairs[0][1])}
             trained["settings"] = {**choice.options, **trained.get("settings", {}), **tap._asdict(), **counts}
             if start:
-                trained["untrained"] = {key: value for key, value in start[0].items() if key not in ("notes", "settings")}
+                trained["untrained"] = {
+                    key: value for key, value in start[0].items() if key not in ("notes", "settings")
+                }
             layers[tap.layer] = trained
         if pairs[0] and (figure := evaluator.figure(*pairs[0])) is not None:
             evaluation.figures[name] = figure
@@ -132,7 +134,9 @@ def _as_features(fitting: Extracted, scored: Extracted) -> dict[tuple[int, Tap],
     return sets
 
 
-def describe(records: Sequence[Record], classes: Sequence[str], domains: Sequence[str], several: bool = False) -> Features:
+def describe(
+    records: Sequence[Record], classes: Sequence[str], domains: Sequence[str], several: bool = False
+) -> Features:
     """All but the vectors."""
     label_sets = torch.full((len(records), len(classes)), -1, dtype=torch.int8) if several else None
     if label_sets is not None:
@@ -162,14 +166,16 @@ def _usable(evaluator: Evaluator, train: Features, val: Features) -> tuple[Featu
     return (kept[0], kept[1]) if varied and len(kept[0]) > 1 and len(kept[1]) else None
 
 
-def _score(evaluator: Evaluator, train: Features, val: Features) -> Scores:
+def scores_of(evaluator: Evaluator, train: Features, val: Features) -> Scores:
     scores = evaluator.score(train, val)
     if not isinstance(scores, dict):
-        raise UserError(f"{type(evaluator).__name__}.score returned a {type(scores).__name__}. Return a dict of numbers.")
+        raise UserError(
+            f"{type(evaluator).__name__}.score returned a {type(scores).__name__}. Return a dict of numbers."
+        )
     if "domains" not in scores:
         parts = {name: evaluator.score(train, val.take(mask)) for name, mask in val.domain_masks().items()}
         scores["domains"] = {name: numbers_of(_plain(part)) for name, part in parts.items()}
-    return scores
+    return _plain(scores)
 
 
 def numbers_of(scores: Scores) -> dict[str, float]:
@@ -191,7 +197,8 @@ def _plain(value: Any) -> Any:
 
 def _notes_on_data(train: Source, val: Source | None, limit: int, fitting: Features, scored: Features) -> list[str]:
     notes = [
-        f"evaluation uses a random {limit:,} of the {source.census.count:,} images in {source.name} (evaluation.max_images)"
+        f"evaluation uses a random {limit:,} of the {source.census.count:,} images in {source.name}"
+        " (evaluation.max_images)"
         for source in (train, val)
         if source and source.counted and source.census.count > limit
     ]
@@ -200,5 +207,7 @@ def _notes_on_data(train: Source, val: Source | None, limit: int, fitting: Featu
         names = ", ".join(scored.class_names[index] for index in unseen[:5]) + ", ..." * (len(unseen) > 5)
         notes.append(f"no training image has the class {names}, so its scored images count as wrong")
     if (unlabelled := int((fitting.labels < 0).sum() + (scored.labels < 0).sum())) < len(fitting) + len(scored):
-        notes += [f"{unlabelled:,} images have no label, and are left out of the scores that need one"] * bool(unlabelled)
+        notes += [f"{unlabelled:,} images have no label, and are left out of the scores that need one"] * bool(
+            unlabelled
+        )
     return notes

@@ -35,16 +35,26 @@ def judge(evaluation: Evaluation) -> dict[str, Any]:
         better = "worse than" if worse else "no better than" if value == start else "better than"
         summary = f"{name} is {shown(metric, value)}"
         if start is not None:
-            summary = f"The encoder is {better} it started: {name} went from {shown(metric, start)} to {shown(metric, value)}"
+            summary = (
+                f"The encoder is {better} it started: {name} went from {shown(metric, start)} to {shown(metric, value)}"
+            )
     else:
         ranks = [effective_rank(part.nan_to_num()) for part in vectors]
         worse, start = False, f" ({ranks[1]:.1f} at the start)" if ranks[1:] else ""
-        summary = f"With no labels to score by: the features use {ranks[0]:.1f} of {vectors[0].shape[1]} dimensions{start}"
+        summary = (
+            f"With no labels to score by: the features use {ranks[0]:.1f} of {vectors[0].shape[1]} dimensions{start}"
+        )
         summary += "" if collapsed else ", and have not collapsed"
     if collapsed:
         summary = f"The encoder has collapsed: it gives all images nearly the same features. {summary}"
     measured = spread(vectors[0].nan_to_num()).item()
-    return {"summary": f"{summary}.", "collapsed": collapsed, "worse": worse, "spread": measured, "notes": evaluation.notes}
+    return {
+        "summary": f"{summary}.",
+        "collapsed": collapsed,
+        "worse": worse,
+        "spread": measured,
+        "notes": evaluation.notes,
+    }
 
 
 def shown(metric: str, value: float | None) -> str:

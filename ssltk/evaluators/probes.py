@@ -18,9 +18,14 @@ Targets = Callable[[Features], Tensor]
 
 
 def probe(
-    train: Features, queries: Tensor, targets: Targets, classes: int, epochs: int, merit: Callable[[Tensor, Tensor], float]
+    train: Features,
+    queries: Tensor,
+    targets: Targets,
+    classes: int,
+    epochs: int,
+    merit: Callable[[Tensor, Tensor], float],
 ) -> tuple[Tensor, float]:
-    """Choose the penalty on a tenth of `train`, fit again on all of it, and return the queries' logits and the penalty."""
+    """Choose the penalty on a tenth of `train`, fit again on all of it, and return the queries' logits with it."""
     fitting, held = train.split()
     grid = _fit(fitting, targets(fitting), classes, PENALTIES, epochs)(held.vectors)
     merits = [merit(logits, targets(held)) for logits in grid]

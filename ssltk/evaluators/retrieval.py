@@ -26,11 +26,15 @@ class Retrieval(Evaluator):
         if len(val) > self.queries:
             val = val.split(self.queries / len(val))[1]
         k = min(self.k, len(train))
-        parts = [_rank(train, val.take(rows), k) for rows in torch.arange(len(val)).split(SCORES_AT_ONCE // len(train) + 1)]
+        parts = [
+            _rank(train, val.take(rows), k) for rows in torch.arange(len(val)).split(SCORES_AT_ONCE // len(train) + 1)
+        ]
         values = dict(zip(("precision", "map", "own_domain"), torch.cat(parts).T, strict=True))
         if len(train.domain_masks()) < 2:
             del values["own_domain"]
-        scores = val.overall_and_by_domain(lambda mask: {name: value[mask].mean().item() for name, value in values.items()})
+        scores = val.overall_and_by_domain(
+            lambda mask: {name: value[mask].mean().item() for name, value in values.items()}
+        )
         return {**scores, "settings": {"k": k, "queries": len(val)}}
 
 

@@ -29,7 +29,9 @@ class Svm(Evaluator):
         if not shared:
             return {"top1": self._tuned(train, val), "domains": {}}
         domains = {name: {"top1": self._tuned(train.take(fitting[name]), val.take(scored[name]))} for name in shared}
-        notes = [f"the domain '{name}' is left out: it has no training images" for name in scored if name not in fitting]
+        notes = [
+            f"the domain '{name}' is left out: it has no training images" for name in scored if name not in fitting
+        ]
         return {"top1": fmean(scores["top1"] for scores in domains.values()), "domains": domains, "notes": notes}
 
     def _tuned(self, train: Features, val: Features) -> float:

@@ -11,7 +11,7 @@ from ssltk.layers import mlp
 
 
 class BarlowTwins(Head):
-    """Bring the two views' cross-correlation, over all processes, to the identity. `redundancy` is the paper's lambda."""
+    """Bring the two views' cross-correlation, over all processes, to the identity. `redundancy` is lambda."""
 
     def __init__(
         self,

@@ -54,7 +54,9 @@ class Dino(MomentumHead):
     def forward(self, step: Step) -> Tensor:
         cold = (1 - step.progress / self.temperature_warmup).relu() if self.temperature_warmup else 0
         temperature = self.teacher_temperature - cold * max(self.teacher_temperature - 0.04, 0)
-        teacher = {view: ((logits - self.centre) / temperature).softmax(1) for view, logits in self._teacher(step).items()}
+        teacher = {
+            view: ((logits - self.centre) / temperature).softmax(1) for view, logits in self._teacher(step).items()
+        }
         losses = []
         for view in self.views:
             student = (self.prototypes(step.projection(view)) / self.student_temperature).log_softmax(1)

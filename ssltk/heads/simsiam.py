@@ -15,8 +15,8 @@ from ssltk.layers import mlp
 class SimSiam(Head):
     """Predict one view's projection, with its gradient stopped, from another view.
 
-    `pairs` and `margin` are as in byol. The default two pairs give 4 + 4 x the published loss, so the published learning
-    rate goes with weight = 0.25. `constant_predictor_lr` exempts the predictor from the decay of the learning rate.
+    `pairs` and `margin` are as in byol. The default two pairs give 4 + 4 x the published loss, so the published
+    learning rate goes with weight = 0.25. `constant_predictor_lr` exempts the predictor from the rate's decay.
     """
 
     def __init__(

@@ -56,7 +56,9 @@ def embed_source(model: Model, images: str, layer: str) -> Extracted:
     return found
 
 
-def embed_records(model: Model, records: Iterable[Record], layer: str, skipped: Skipped, total: int | None) -> Extracted:
+def embed_records(
+    model: Model, records: Iterable[Record], layer: str, skipped: Skipped, total: int | None
+) -> Extracted:
     model.context.layer_shape(layer)
     encoder = model.encoders[0]
     return extract([encoder], frame(records, encoder.framing(model.context.size), skipped), [Tap(layer)], total=total)

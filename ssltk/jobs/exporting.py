@@ -24,4 +24,6 @@ def export(encoder: Encoder, folder: Path, context: Context, options: dict[str, 
         expected = original(pixels)["features"]
         found = type(encoder).load(draft, context, options).eval()(pixels)["features"]
         if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
-            raise OptionError("encoder", "its export loads, but gives other features. Its options must rebuild it whole.")
+            raise OptionError(
+                "encoder", "its export loads, but gives other features. Its options must rebuild it whole."
+            )

@@ -103,6 +103,11 @@ def _illustrations(plan: Plan, fitted: Fitted) -> tuple[dict[str, View], list[Sc
             if not parts:
                 break
     return views, [
-        Scatter(some[0].title, torch.cat([x.points for x in some]).cpu(), torch.cat([x.groups for x in some]).cpu(), some[0].names)
+        Scatter(
+            some[0].title,
+            torch.cat([x.points for x in some]).cpu(),
+            torch.cat([x.groups for x in some]).cpu(),
+            some[0].names,
+        )
         for some in parts.values()
     ]

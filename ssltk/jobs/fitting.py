@@ -69,7 +69,9 @@ def fit(plan: Plan) -> Fitted:
         plan.skipped.reasons = {name: reason for some in reasons for name, reason in some.items()}
         state = {"step": trainer.done, "data": feed.fingerprint, "positions": positions, "seconds": seconds()}
         state["plateau"] = asdict(trainer.schedule.plateau)
-        distributed.on_main(lambda: checkpoints.save(accelerator, trainer.objective, state | {"metrics": metrics.state()}))
+        distributed.on_main(
+            lambda: checkpoints.save(accelerator, trainer.objective, state | {"metrics": metrics.state()})
+        )
         plan.record_skipped()
 
     with trackers.tracking(accelerator, recipe.train.trackers, folder.path, recipe.table()) as track:
@@ -132,7 +134,9 @@ def _describe(plan: Plan, feed: feeding.Feed, batch_size: int, steps: int, compi
     millions = sum(parameter.numel() for parameter in objective.encoder.parameters()) / 1e6
     terms = " + ".join(term.name for term in objective.terms)
     console.say("method", f"{terms} on {encoder.options.get('model', encoder.name)} ({millions:.1f}M parameters)")
-    device = torch.cuda.get_device_name(accelerator.device) if accelerator.device.type == "cuda" else accelerator.device.type
+    device = (
+        torch.cuda.get_device_name(accelerator.device) if accelerator.device.type == "cuda" else accelerator.device.type
+    )
     threads, processes = torch.get_num_threads(), accelerator.num_processes
     setup = [device, plan.precision, f"{threads} thread{'s' * (threads > 1)}"]
     console.say("device", ", ".join(setup + [f"{processes} processes"] * (processes > 1) + ["compiled"] * compiled))

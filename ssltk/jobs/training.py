@@ -70,11 +70,15 @@ def _plan(recipe: Recipe, folder: RunFolder, accelerator: Accelerator, precision
     findings = rehearse(method, canvas, accelerator.device)
     build_optimizer(method.objective, recipe.optimizer_name, recipe.optimizer)
     if findings.reads_labels and fitting_set is source and not scored_set and recipe.evaluators:
-        raise OptionError("data.val", "this method trains on the labels, so its scores need images of their own. Set it.")
+        raise OptionError(
+            "data.val", "this method trains on the labels, so its scores need images of their own. Set it."
+        )
     if recipe.schedule_name == "plateau" and not recipe.data.val:
         raise OptionError("schedule.name", "plateau watches the loss on data.val, which is not set.")
     skipped = Skipped(recipe.data.max_skipped)
-    return Plan(recipe, folder, accelerator, precision, method, panel, source, fitting_set, scored_set, canvas, skipped, started)
+    return Plan(
+        recipe, folder, accelerator, precision, method, panel, source, fitting_set, scored_set, canvas, skipped, started
+    )
 
 
 def _claim(plan: Plan, stack: ExitStack) -> bool:

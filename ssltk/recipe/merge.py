@@ -7,7 +7,7 @@ Table = dict[str, Any]
 
 DEFAULT_NAMES = {"views": "multi_view", "encoder": "timm", "head": "byol", "optimizer": "adamw", "schedule": "cosine"}
 COLLECTIONS = ("constraints", "evaluators", "augmentations")
-CLEARS = {
+CLEARS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("train", "epochs"): ("steps",),
     ("train", "steps"): ("epochs",),
     ("data", "train"): ("val", "layout"),

@@ -30,7 +30,9 @@ class Option:
             return adapter.validate_json(json.dumps([value], default=str))[0]
         except ValidationError as error:
             problems = dict.fromkeys(re.sub("^(Input|Value error,) ", "", item["msg"]) for item in error.errors())
-            raise OptionError(key, f"{json.dumps(value, default=str)} is not valid: {', or '.join(problems)}.") from None
+            raise OptionError(
+                key, f"{json.dumps(value, default=str)} is not valid: {', or '.join(problems)}."
+            ) from None
 
 
 @cache

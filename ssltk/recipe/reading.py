@@ -31,6 +31,8 @@ class Draft:
     def changed(self, changes: Table, origin: Path | None) -> "Draft":
         keys = {key: origin for key, _ in leaves(changes)}
         origins = {key: file for key, file in self.origins.items() if key not in keys} | keys
+        if isinstance(changes.get("plugins"), str):
+            changes = changes | {"plugins": [changes["plugins"]]}
         return Draft(merge(self.table, _anchor_paths(changes, origin), ()), origins)
 
     def folder_of(self, key: str) -> Path:
@@ -148,8 +150,6 @@ def _plain(value: Any) -> Any:
 def _anchor_paths(value: Any, origin: Path | None, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _anchor_paths(item, origin, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if key == "plugins" and isinstance(value, str):
-        value = [value]
     if isinstance(value, list):
         return [_anchor_paths(item, origin, key) for item in value]
     if isinstance(value, str) and key == "encoder.model" and value.startswith("local-dir:"):
@@ -164,7 +164,9 @@ def _anchor(text: str, origin: Path | None, key: str) -> str:
     if not text:
         raise UserError(f"{where}: the path is empty.")
     if re.search(r"[\x00-\x1f]", text):
-        raise UserError(f"{where}: TOML read a backslash in {text!r} as an escape. Write the path with forward slashes.")
+        raise UserError(
+            f"{where}: TOML read a backslash in {text!r} as an escape. Write the path with forward slashes."
+        )
     folder = origin.parent if origin else Path.cwd()
     if not os.path.exists(folder / text):
         text = text.replace("\\", "/")

@@ -65,7 +65,7 @@ class Recipe:
         self.data = self._settings("data", settings.Data)
         self.train = self._settings("train", settings.Train)
         self.evaluation = self._settings("evaluation", settings.Evaluation)
-        self.optimizer_name = self._name("optimizer", timm.optim.list_optimizers())
+        self.optimizer_name = self._name("optimizer", list(map(str, timm.optim.list_optimizers())))
         self.optimizer = self._settings("optimizer", settings.Optimizer)
         self.schedule_name = self._name("schedule", list(SCHEDULES))
         self.schedule = self._settings("schedule", settings.Schedule)
@@ -129,7 +129,7 @@ class Recipe:
         wanted = {label: table for label, table in tables.items() if table is not False}
         return {label: self._choose(kind, f"{key}.{label}", table, common) for label, table in wanted.items()}
 
-    def _choose(self, kind: str, key: str, table: Any, common: type[Common]) -> Choice[Common]:
+    def _choose(self, kind: str, key: str, table: Any, common: Any) -> Choice[Any]:
         table = dict(_must_be_table(table, key))
         with under(f"{key}.name" if "name" in table else key):
             name = str(table.pop("name", DEFAULT_NAMES.get(key, key.rpartition(".")[2])))

@@ -63,7 +63,16 @@ def compare(runs: Sequence[Path], page: Path) -> None:
     series = [([line["step"] for line in lines], [line["loss"] for line in lines]) for lines in losses]
     curve = plots.curves(series, (6.0, 2.6)) if all(losses) else None
     legend = [(name, plots.colour(index)) for index, name in enumerate(names)]
-    render("comparison.html", page, title="Comparison", names=names, scores=scores, options=differing, curve=curve, legend=legend)
+    render(
+        "comparison.html",
+        page,
+        title="Comparison",
+        names=names,
+        scores=scores,
+        options=differing,
+        curve=curve,
+        legend=legend,
+    )
     console.say("page", str(page))
 
 

@@ -45,7 +45,9 @@ def write_report(
         scores=list(_score_rows(results, domains[:MOST_DOMAINS])),
         figures={name: plots.figure_url(figure) for name, figure in evaluation.figures.items()},
         curves=list(islice(_curves(metrics), MOST_CURVES)),
-        views={name: [_thumbnail(pixels) for pixels in view.pixels[:EXAMPLES]] for name, view in islice(views.items(), 10)},
+        views={
+            name: [_thumbnail(pixels) for pixels in view.pixels[:EXAMPLES]] for name, view in islice(views.items(), 10)
+        },
         maps=list(_maps(evaluation, scatters)),
         neighbours=_neighbours(evaluation.shown),
         skipped=list(islice(skipped.reasons.items(), MOST_SKIPPED)),
@@ -58,19 +60,32 @@ def _score_rows(results: dict[str, Any], domains: list[str]) -> Iterator[dict[st
         start = scores.get("untrained", {})
         for metric, value in numbers_of(scores).items():
             before = start.get(metric)
-            change = "" if before is None else f"{100 * (value - before):+.1f}" if metric in SHARES else f"{value - before:+.3g}"
+            change = (
+                ""
+                if before is None
+                else f"{100 * (value - before):+.1f}"
+                if metric in SHARES
+                else f"{value - before:+.3g}"
+            )
             by_domain = [
                 [shown(metric, part.get("domains", {}).get(domain, {}).get(metric)) for part in (scores, start)]
                 for domain in domains
             ]
-            yield {"name": name, "metric": metric, "cells": [shown(metric, value), shown(metric, before), change], "domains": by_domain}
+            yield {
+                "name": name,
+                "metric": metric,
+                "cells": [shown(metric, value), shown(metric, before), change],
+                "domains": by_domain,
+            }
 
 
 def _curves(metrics: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
     """The parts of a term, such as its multipliers for each domain, share a plot."""
     names = [name for name in dict.fromkeys(name for line in metrics for name in line) if name != "step"]
     for name in (name for name in names if name.rpartition("/")[0] not in names or not name[-1].isdigit()):
-        parts = [other for other in names if other.startswith(f"{name}/") and other[len(name) + 1 :].isdigit()] or [name]
+        parts = [other for other in names if other.startswith(f"{name}/") and other[len(name) + 1 :].isdigit()] or [
+            name
+        ]
         lines = [[(line["step"], line[part]) for line in metrics if part in line] for part in parts[:MOST_IN_LEGEND]]
         legend = _legend([part.rpartition("/")[2] for part in parts]) if parts != [name] else []
         yield {"title": name, "url": plots.curves([tuple(zip(*line, strict=True)) for line in lines]), "legend": legend}  # type: ignore[misc]
@@ -87,11 +102,17 @@ def _maps(evaluation: Evaluation, scatters: Sequence[Scatter]) -> Iterator[dict[
         points = plots.tsne(evaluation.shown.plain(Tap())[rows])
         known = describe([evaluation.shown.records[row] for row in rows], names.class_names, names.domain_names)
         colourings = [("class", known.labels, known.class_names), ("domain", known.domains, known.domain_names)]
-        present = [(f"Features, by {kind}", groups, legend) for kind, groups, legend in colourings if (groups >= 0).any()]
+        present = [
+            (f"Features, by {kind}", groups, legend) for kind, groups, legend in colourings if (groups >= 0).any()
+        ]
         for title, groups, legend in present or [("Features", torch.zeros_like(known.labels), ())]:
             yield {"title": title, "url": plots.scatter(points, groups), "legend": _legend(legend)}
     for item in (item for item in scatters if len(item.points) >= FEWEST_TO_MAP):
-        yield {"title": item.title, "url": plots.scatter(plots.tsne(item.points), item.groups), "legend": _legend(item.names)}
+        yield {
+            "title": item.title,
+            "url": plots.scatter(plots.tsne(item.points), item.groups),
+            "legend": _legend(item.names),
+        }
 
 
 def _legend(names: Sequence[str]) -> list[tuple[str, str]]:
@@ -108,7 +129,12 @@ def _neighbours(images: Extracted) -> list[list[dict[str, str]]]:
     def cell(index: int) -> dict[str, str]:
         record = images.records[rows[index]]
         url = plots.picture_url(images.thumbnails[rows[index]])
-        return {"url": url, "name": record.path or record.key, "label": record.label or "", "domain": record.domain or ""}
+        return {
+            "url": url,
+            "name": record.path or record.key,
+            "label": record.label or "",
+            "domain": record.domain or "",
+        }
 
     return [
         [cell(index) for index in [query, *(other for other in others if other != query)][: NEIGHBOURS + 1]]

@@ -1,4 +1,4 @@
-"""Pictures as data URLs. No user's text is drawn: legends and captions are HTML, where names stay text in any script."""
+"""Pictures as data URLs. No user's text is drawn: legends and captions are HTML, which shows any script."""
 
 import base64
 import io
@@ -66,7 +66,9 @@ def tsne(vectors: Tensor) -> np.ndarray:
 def scatter(points: np.ndarray, groups: Tensor) -> str:
     figure = Figure(figsize=(3.6, 3.6))
     axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
-    axes.scatter(*points.T, c=[colour(group) for group in groups.tolist()], s=9, linewidths=0, alpha=0.85)
+    axes.scatter(
+        points[:, 0], points[:, 1], c=[colour(group) for group in groups.tolist()], s=9, linewidths=0, alpha=0.85
+    )
     return figure_url(figure)
 
 

@@ -36,7 +36,7 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
     encoder = recipe.encoder.build(context)
     context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size))
 
-    terms = []
+    terms: list[Weighted] = []
     for name, choice in [(recipe.head.name, recipe.head), *recipe.constraints.items()]:
         if terms and name in (*RESERVED, recipe.head.name):
             raise OptionError(choice.key, f"the logs already use '{name}'. Choose another key, and give it a name.")

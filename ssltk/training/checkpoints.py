@@ -56,7 +56,9 @@ class Checkpoints:
             accelerator.load_state(str(latest))
         except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
             reason = " ".join(str(error).split())[:300]
-            raise UserError(f"cannot resume from {latest}: it is damaged, or a plugin has changed ({reason}).") from None
+            raise UserError(
+                f"cannot resume from {latest}: it is damaged, or a plugin has changed ({reason})."
+            ) from None
 
 
 def _refuse_broken(model: nn.Module, step: int) -> None:

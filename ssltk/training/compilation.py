@@ -16,7 +16,9 @@ WORTHWHILE = {"cpu": 2e15, "cuda": 2e16}
 
 def should_compile(train: settings.Train, method: Method, device: torch.device, images: int) -> bool:
     if train.compile is True and not _can_compile(device):
-        raise OptionError("train.compile", "compiling needs a C++ compiler and, on a GPU, Triton. Install them, or unset it.")
+        raise OptionError(
+            "train.compile", "compiling needs a C++ compiler and, on a GPU, Triton. Install them, or unset it."
+        )
     if train.profile or train.compile != "auto":
         return not train.profile and bool(train.compile)
     parameters = sum(parameter.numel() for parameter in method.objective.encoder.parameters())

@@ -3,7 +3,7 @@
 import signal
 import threading
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.signal = 0
         # A group on the CPU, so that agreeing at each step does not wait for the GPU.
-        self._group = dist.new_group(backend="gloo") if distributed.processes() > 1 else None
+        self._group: Any = dist.new_group(backend="gloo") if distributed.processes() > 1 else None
 
     def __enter__(self) -> Self:
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -19,7 +19,9 @@ MOST_PENDING = 100
 class Metrics:
     """Readings stay on their device until they are needed, so that a step does not wait for them."""
 
-    def __init__(self, file: Path | None, state: dict[str, Any], track: Callable[[dict[str, float], int], None]) -> None:
+    def __init__(
+        self, file: Path | None, state: dict[str, Any], track: Callable[[dict[str, float], int], None]
+    ) -> None:
         """`file` is None on all but the main process. Lines after the checkpoint that `state` came from are dropped."""
         self.file, self.track = file, track
         self.sums: dict[str, float] = state.get("sums", {})

@@ -21,6 +21,11 @@ class Weighted(nn.Module):
         super().__init__()
         self.name, self.key, self.criterion, self.weight = name, key, criterion, Weight(weighting)
 
+    def unweight_gradients(self, progress: Tensor) -> None:
+        groups = [group for group in self.criterion.parameter_groups() if group.get("unweighted")]
+        if gradients := [x.grad for group in groups for x in group["params"] if x.grad is not None]:
+            torch._foreach_div_(gradients, self.weight(progress).mean().clamp(min=1e-12))
+
     def forward(self, step: Step) -> Term:
         result = self.criterion(step)
         return result if isinstance(result, Term) else Term(result)
@@ -52,7 +57,8 @@ class Objective(nn.Module):
 
     def forward(self, views: dict[str, View], labels: Tensor, domains: Tensor, progress: Tensor) -> Outcome:
         step = Step(self.wiring, views, labels, domains, progress)
-        losses, readings, measures = [], {}, {}
+        losses, measures = [], {}
+        readings: dict[str, Tensor] = {}
         with torch.autocast(labels.device.type, enabled=False):
             for weighted in self.terms:
                 with self.wiring.timed(weighted.name):

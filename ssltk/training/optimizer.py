@@ -60,7 +60,7 @@ def _parameter_groups(objective: Objective, options: settings.Optimizer) -> list
 
 
 def _orthogonalise_in_fp32() -> None:
-    """timm's Muon always works in bf16, which is 15 times slower on a CPU that lacks it, and it has no option for that."""
+    """timm's Muon has no option but bf16, which is many times slower on a CPU that lacks it."""
     muon: Any = sys.modules["timm.optim.muon"]
     muon.zeropower_via_newtonschulz = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
 

@@ -38,22 +38,24 @@ def accelerating(asked: str) -> Iterator[tuple[Accelerator, str]]:
     """Yield Accelerate and the precision in use. Its state is global, and is cleared so that another run can follow."""
     cpu = best_device().type == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
     precision = choose_precision(asked, "cpu" if cpu else best_device().type)
-    _forget_state()
+    forget_state()
     # Without cpu=True, each of several CPU processes takes itself for the only one.
     accelerator = Accelerator(cpu=cpu, mixed_precision="no" if precision == "fp32" else precision)
     if accelerator.num_processes != int(os.environ.get("WORLD_SIZE", accelerator.num_processes)):
         raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the processes did not find each other.")
     sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
     if sharded or accelerator.gradient_accumulation_steps != 1:
-        raise UserError("ssltk trains with plain DDP. Turn off FSDP, DeepSpeed and gradient accumulation in the launcher.")
+        raise UserError(
+            "ssltk trains with plain DDP. Turn off FSDP, DeepSpeed and gradient accumulation in the launcher."
+        )
     if accelerator.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     try:
         yield accelerator, precision
     finally:
-        _forget_state()
+        forget_state()
 
 
-def _forget_state() -> None:
+def forget_state() -> None:
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

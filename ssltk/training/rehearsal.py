@@ -78,7 +78,10 @@ def _checked(weighted: Weighted, term: Term, domain_count: int) -> Term:
     if not isinstance(term.loss, Tensor):
         raise UserError(f"{who} returned a {type(term.loss).__name__}. Return a tensor, or ssltk.Term(loss).")
     if term.loss.ndim > 1 or (term.loss.shape == (IMAGES,) and domain_count != IMAGES):
-        raise UserError(f"{who} returned a loss of shape {list(term.loss.shape)} for {IMAGES} images. Average it over the batch, to shape [] or [K].")
+        raise UserError(
+            f"{who} returned a loss of shape {list(term.loss.shape)} for {IMAGES} images. "
+            "Average it over the batch, to shape [] or [K]."
+        )
     if term.measure is not None and getattr(term.measure, "shape", None) != term.loss.shape:
         raise UserError(f"{who} must give its measure as a tensor of the loss's shape, {list(term.loss.shape)}.")
     if wrong := [name for name, value in term.logs.items() if not isinstance(value, Tensor) or value.ndim > 1]:
@@ -91,4 +94,4 @@ def _package_of(cls: type) -> str:
 
 
 def _is_lazy(value: object) -> bool:
-    return isinstance(value, nn.parameter.UninitializedTensorMixin)
+    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)

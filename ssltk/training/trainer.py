@@ -1,4 +1,4 @@
-"""One optimiser step. Its randomness and its rates are functions of the seed and the step, and it never waits for a GPU."""
+"""One optimiser step. Its randomness and rates are functions of the seed and the step. It never waits for a GPU."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -55,12 +55,15 @@ class Trainer:
             batch = batch.to(device)
             views = self.views(batch, torch.Generator().manual_seed(derive(self.seed, "views", self.done)))
         progress = torch.tensor(self.done / self.steps)
-        outcome = self.model(views, batch.labels, batch.domains, progress.to(device, non_blocking=True))
+        progress_there = progress.to(device, non_blocking=True)
+        outcome = self.model(views, batch.labels, batch.domains, progress_there)
         if self.stopwatch:
             self.stopwatch.follow_backward(outcome.loss)
         with timed("other"):
             self.accelerator.backward(outcome.loss)
         with timed("optimiser"):
+            for term in self.objective.terms:
+                term.unweight_gradients(progress_there)
             if self.clip_norm:
                 self.accelerator.clip_grad_norm_(self.objective.parameters(), self.clip_norm)
             self.lr = self.schedule.apply(self.optimizer, self.done)

@@ -36,7 +36,7 @@ class _Cutting(Augmentation):
 
     @staticmethod
     def _box(batch: Batch, extent: Tensor, placement: Tensor) -> Tensor:
-        """Snap `extent` [batch, 2] to whole pixels, and put it at `placement`, from 0 to 1, of the room that is left."""
+        """Snap `extent` [batch, 2] to whole pixels, and put it at `placement`, from 0 to 1, of the room left."""
         canvas = torch.tensor(batch.pixels.shape[:-3:-1])
         length = (extent * canvas).round().clamp(min=1)
         start = (placement * (canvas - length + 1)).floor().minimum(canvas - length)
@@ -56,8 +56,9 @@ class Crop(_Cutting):
 
     def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         count, aspect = len(batch), batch.aspect[:, None]
+        narrow, wide = map(math.log, self.ratio)
         area = uniform(*self.scale, count, ATTEMPTS, generator=generator)
-        shape = uniform(*map(math.log, self.ratio), count, ATTEMPTS, generator=generator).exp() / aspect  # type: ignore[call-arg]
+        shape = uniform(narrow, wide, count, ATTEMPTS, generator=generator).exp() / aspect
         tries = torch.stack([area * shape, area / shape], dim=-1).sqrt()
         # As in torchvision, the first try that fits wins, and the last resort is the largest centred crop.
         nearest = aspect.clamp(*self.ratio) / aspect

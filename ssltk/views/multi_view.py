@@ -61,7 +61,9 @@ class MultiView(ViewGenerator):
                 if table is False and name not in augmentations:
                     raise OptionError(f"{key}.augmentations.{name}", unknown("augmentation", name, augmentations))
             with under(key):
-                pipeline = Pipeline(context, merge(augmentations, own.augmentations, ("augmentations",)), own.size or size)
+                pipeline = Pipeline(
+                    context, merge(augmentations, own.augmentations, ("augmentations",)), own.size or size
+                )
             names = [f"{label}{number + 1}" for number in range(own.count)] if own.count else [label]
             self.groups.append(names)
             for name in names:

@@ -28,7 +28,7 @@ def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
     red, green, blue = pixels.split(1, dim=1)
     high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
     chroma = high - low
-    # Red is at 0 sixths of the wheel and cyan at 3. The distance from red needs no branch, and green - blue is its sign.
+    # Red is at 0 sixths of the wheel and cyan at 3. The distance from red needs no branch; green - blue signs it.
     distance = (high - red).add_(green - low).add_(blue - low).div_(chroma.clamp(min=1e-12))
     sixths = distance.copysign_(green - blue).add_(6 * per_image(turn))
     away = sixths - rearrange(2 * torch.arange(3, device=pixels.device), "c -> c 1 1")

@@ -29,4 +29,6 @@ def blurring(sigma: Tensor, side: int, kernel_size: int) -> Tensor:
     sources = (torch.arange(side, device=sigma.device)[:, None] + offsets).abs()
     sources = (side - 1) - (side - 1 - sources).abs()
     shape = (len(sigma), side, kernel_size)
-    return sigma.new_zeros(len(sigma), side, side).scatter_add_(2, sources.expand(shape), kernels[:, None].expand(shape))
+    return sigma.new_zeros(len(sigma), side, side).scatter_add_(
+        2, sources.expand(shape), kernels[:, None].expand(shape)
+    )

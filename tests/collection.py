@@ -1,0 +1,128 @@
+"""Made-up images, shards and recipes that the tests share."""
+
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import ssltk
+from ssltk.contracts.step import Wiring
+
+ROOT = Path(__file__).parent.parent
+PRELAX = [
+    "views.rotated=true",
+    *(f"constraints.{name}={{}}" for name in ("r2s", "r3s", "augmentation_pl", "rotation_pl")),
+]
+TINY = """
+[data]
+train = "train"
+val = "val"
+
+[views]
+size = 16
+
+[encoder]
+model = "resnet10t"
+args = { channels = [8, 8, 16, 16], stem_width = 8 }
+
+[head]
+name = "byol"
+hidden_dim = 16
+projection_dim = 8
+
+[evaluators]
+knn = { k = 5 }
+
+[evaluation]
+report = false
+
+[optimizer]
+name = "adamw"
+lr = 0.003
+
+[train]
+steps = 4
+batch_size = 8
+log_every = 2
+threads = 1
+precision = "fp32"
+"""
+
+
+def write_collection(root, each, seed, domains=("day", "night"), classes=("across", "down", "plain")):
+    rng = np.random.default_rng(seed)
+    stripes = np.broadcast_to(np.arange(20)[:, None, None] // 2 % 2, (20, 20, 3))
+    for tint, domain in enumerate(domains):
+        for pattern, name in zip((stripes, stripes.transpose(1, 0, 2), stripes * 0 + 0.5), classes, strict=False):
+            (root / domain / name).mkdir(parents=True)
+            for index in range(each):
+                pixels = 120 * pattern + 70 * np.eye(3)[tint] + rng.uniform(0, 60, (20, 20, 3))
+                Image.fromarray(pixels.astype(np.uint8)).save(root / domain / name / f"{index}.png")
+
+
+def photo(width=64, height=48, seed=0):
+    """Smooth and colourful, and like itself under no turn or flip."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def numbered(number):
+    """A PNG whose colour spells a number, which `numbers_in` reads back from a batch."""
+    return encoded(Image.new("RGB", (4, 4), (number // 256, number % 256, 0)))
+
+
+def numbers_in(batch):
+    return (batch.pixels[:, 0, 0, 0].long() * 256 + batch.pixels[:, 1, 0, 0]).tolist()
+
+
+def write_tar(file, members, mode="w"):
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(file, mode) as archive:
+        for name, content in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return str(file)
+
+
+def write_numbered_shards(folder, sizes, domain_of=None):
+    start = 0
+    for index, size in enumerate(sizes):
+        members = {}
+        for number in range(start, start + size):
+            members[f"{number}.png"] = numbered(number)
+            if domain_of:
+                members[f"{number}.json"] = json.dumps({"domain": domain_of(number)}).encode()
+        write_tar(Path(folder) / f"{index}.tar", members)
+        start += size
+    return str(folder)
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def same_weights(one, other):
+    first, second = (load_file(Path(run) / "encoder" / "model.safetensors") for run in (one, other))
+    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
+
+
+def given_step(head=None, domains=None, views=None, progress=0.0, **cached):
+    """A step whose forward passes are given outright, as in projection={"x1": tensor}."""
+    prefixes = {"features": "layer:features", "maps": "layer:map"}
+    cache = {f"{prefixes.get(kind, kind)}:{view}": x for kind, by_view in cached.items() for view, x in by_view.items()}
+    count = len(next(iter(cache.values())))
+    wiring = Wiring(None, head or ssltk.Head(), domain_count=0 if domains is None else max(int(domains.max()) + 1, 2))
+    domains = torch.full((count,), -1) if domains is None else domains
+    return ssltk.Step(wiring, views or {}, torch.arange(count) % 3, domains, torch.tensor(progress), cache)

@@ -1,0 +1,52 @@
+import os
+
+os.environ.update(HF_HUB_OFFLINE="1", LIGHTLY_DID_VERSION_CHECK="True", ACCELERATE_USE_CPU="true")
+
+import pytest
+import torch
+from collection import TINY, write_collection
+from hypothesis import HealthCheck, settings
+
+import ssltk
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """train/ and val/ as domain/class/image: 96 and 36 images, of two domains and three classes."""
+    root = tmp_path_factory.mktemp("images")
+    write_collection(root / "train", 16, seed=0)
+    write_collection(root / "val", 6, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny(images):
+    """A recipe that trains in a fraction of a second."""
+    file = images / "tiny.toml"
+    file.write_text(TINY)
+    return file
+
+
+@pytest.fixture
+def train(tiny):
+    """Train the tiny recipe into ./run."""
+    return lambda *overrides: ssltk.train(tiny, ["output=run", *overrides])
+
+
+@pytest.fixture(scope="session")
+def finished(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    ssltk.train(tiny, {"output": folder})
+    return folder

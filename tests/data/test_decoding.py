@@ -1,0 +1,109 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from collection import encoded, photo
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from ssltk.data.decoding import Unreadable, decode
+
+PHOTO = photo()
+GREY = np.asarray(PHOTO.convert("L").point(lambda value: min(2 * value, 255))).astype(np.int64)
+
+
+def gap(content, expected):
+    return np.abs(np.asarray(decode(content)).astype(int) - np.asarray(expected)).mean()
+
+
+def png(width, height, depth, colour_type, rows):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "loss"),
+    [
+        *(("RGB", format, 0) for format in ("PNG", "TIFF", "BMP", "PPM")),
+        *(("RGB", format, 5) for format in ("JPEG", "WEBP", "GIF", "AVIF")),
+        ("RGBA", "PNG", 0),
+        ("CMYK", "TIFF", 0),
+        ("CMYK", "JPEG", 5),
+    ],
+)
+def test_one_picture_gives_the_same_pixels_in_every_format(mode, format, loss):
+    assert gap(encoded(PHOTO.convert(mode), format), PHOTO) <= loss
+
+
+@pytest.mark.parametrize(
+    ("values", "format"),
+    [
+        (GREY.astype(np.uint8), "PNG"),
+        ((GREY * 257).astype(np.uint16), "PNG"),
+        ((GREY * 4095 // 255).astype(np.uint16), "PNG"),
+        ((GREY * 4095 // 255).astype(">u2"), "TIFF"),
+        ((GREY * 257).astype(np.int32), "TIFF"),
+        ((GREY / 255).astype(np.float32), "TIFF"),
+        (GREY.astype(np.float32), "TIFF"),
+    ],
+)
+def test_deep_grey_is_neither_white_nor_black(values, format):
+    assert gap(encoded(Image.fromarray(values), format), GREY[..., None]) < 0.6
+
+
+@pytest.mark.parametrize("largest", [4095, 65535])
+def test_deep_colour_is_neither_white_nor_black(largest):
+    values = (np.asarray(PHOTO).astype(np.int64) * largest // 255).astype(">u2")
+    assert gap(png(64, 48, 16, 2, b"".join(b"\0" + row.tobytes() for row in values)), PHOTO) < 0.6
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"), [(2, "FLIP_LEFT_RIGHT"), (3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270")]
+)
+def test_exif_orientation_is_applied(format, orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    assert gap(encoded(PHOTO.transpose(Image.Transpose[stored]), format, exif=exif), PHOTO) < 5
+
+
+def test_what_is_transparent_is_white_whatever_colour_it_hides():
+    image = Image.new("RGBA", (2, 1), (255, 0, 0, 0))
+    image.putpixel((1, 0), (0, 0, 255, 255))
+    assert np.asarray(decode(encoded(image))).tolist() == [[[255, 255, 255], [0, 0, 255]]]
+
+
+def test_a_large_jpeg_is_reduced_while_it_is_decoded():
+    assert decode(encoded(photo(800, 600), "JPEG"), side=100).size == (200, 150)
+
+
+@pytest.mark.parametrize("side", [25_000, 100_000])
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_too_many_pixels_are_refused_from_the_header(side):
+    with pytest.raises(Unreadable, match="over the limit of 600,000,000 pixels"):
+        decode(png(side, side, 8, 0, b""))
+
+
+def test_postscript_is_never_handed_to_an_interpreter():
+    with pytest.raises(Unreadable, match="not an image"):
+        decode(encoded(PHOTO, "EPS"))
+
+
+@given(
+    st.sampled_from(["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF"]),
+    st.integers(0, 400),
+    st.binary(max_size=3),
+    st.booleans(),
+)
+def test_a_damaged_file_decodes_or_is_unreadable(format, at, junk, cut):
+    content = encoded(photo(12, 9), format)
+    try:
+        mode = decode(content[:at] + junk + (b"" if cut else content[at + len(junk) :])).mode
+    except Unreadable:
+        return
+    assert mode == "RGB"

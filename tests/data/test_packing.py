@@ -1,0 +1,96 @@
+import csv
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import webdataset
+from collection import encoded, numbered, photo
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ssltk import UserError
+from ssltk.data import packing
+from ssltk.data.decoding import decode
+from ssltk.data.opening import open_source
+from ssltk.data.packing import pack
+
+NAME = st.text("ab犬 .,;[]'\"", max_size=4).map(lambda text: f"x{text}y")
+
+
+@given(st.dictionaries(NAME, st.tuples(st.none() | NAME, st.none() | NAME), min_size=1, max_size=8), st.integers(1, 5))
+def test_what_is_packed_reads_back_the_same(rows, shard_images):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        expected = {f"{key}.png": (numbered(index), *names) for index, (key, names) in enumerate(rows.items())}
+        with (folder / "t.csv").open("w", newline="", encoding="utf-8") as table:
+            csv.writer(table).writerows(
+                [("path", "label", "domain"), *((key, *row[1:]) for key, row in expected.items())]
+            )
+        for key, row in expected.items():
+            (folder / key).write_bytes(row[0])
+        pack(str(folder / "t.csv"), folder / "out", shard_images=shard_images)
+        source = open_source(str(folder / "out"))
+        assert source.census == open_source(str(folder / "t.csv")).census
+        assert {x.path: (x.content, x.label, x.domain) for x in source.records()} == expected
+
+
+def test_shards_are_shuffled_and_webdataset_reads_them(images):
+    pack(str(images / "train"), Path("out"), shard_images=24)
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    assert (manifest["ssltk_shards"], manifest["count"], manifest["domains"]) == (1, 96, {"day": 48, "night": 48})
+    assert all(len(shard["classes"]) == 3 for shard in manifest["shards"])
+    samples = list(webdataset.WebDataset("out/shard-{00000..00003}.tar", shardshuffle=False))
+    assert [list(manifest["classes"])[int(x["cls"])] for x in samples] == [
+        json.loads(x["json"])["label"] for x in samples
+    ]
+    assert len(samples) == 96
+
+
+def test_only_images_over_the_maximum_side_are_changed():
+    Path("in").mkdir()
+    small = encoded(photo(30, 20))
+    Path("in/small.png").write_bytes(small)
+    photo(400, 200).save("in/large.jpg")
+    pack("in", Path("out"), max_side=50)
+    contents = {record.path: record.content for record in open_source("out").records()}
+    assert contents["small.png"] == small
+    assert decode(contents["large.jpg"]).size == (50, 25)
+
+
+def test_an_existing_set_is_never_overwritten(images):
+    pack(str(images / "val"), Path("out"))
+    with pytest.raises(UserError, match="never overwrites"):
+        pack(str(images / "train"), Path("out"))
+    assert open_source("out").census.count == 36
+
+
+def test_an_interrupted_pack_leaves_nothing(images, monkeypatch):
+    def interrupt(*arguments):
+        assert not Path("out").exists()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(packing, "write_manifest", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pack(str(images / "val"), Path("out"))
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda: Path("out/shard-00001.tar").unlink(), "shard-00001.tar is in the manifest but is missing"),
+        (lambda: Path("out/shard-00001.tar").write_bytes(b"\0" * 1024), "shard-00001.tar has 1,024 bytes"),
+        (lambda: _edit('"count": 20', '"count": 21'), "holds 20 images, where 21 were counted"),
+        (lambda: _edit('"ssltk_shards": 1', '"ssltk_shards": 2'), "needs a newer ssltk"),
+    ],
+)
+def test_shards_are_held_to_their_manifest(images, damage, message):
+    pack(str(images / "val"), Path("out"), shard_images=20)
+    damage()
+    with pytest.raises(UserError, match=message):
+        list(open_source("out").records())
+
+
+def _edit(old, new):
+    Path("out/manifest.json").write_text(Path("out/manifest.json").read_text().replace(old, new))

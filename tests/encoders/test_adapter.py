@@ -1,0 +1,114 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from collection import photo
+from PIL import Image
+from safetensors.torch import load_file
+
+import ssltk
+from ssltk.encoders.adapter import TimmEncoder
+from ssltk.training.assembly import measure_layers
+
+FAMILIES = {
+    "resnet": "test_resnet",
+    "vit": "test_vit",
+    "convnext": "test_convnext",
+    "efficientnet": "test_efficientnet",
+}
+
+
+def build(size=32, views=None, **options):
+    return TimmEncoder(ssltk.Context(size=size, views=views or {"x1": size}), **options)
+
+
+@pytest.mark.parametrize("model", FAMILIES.values())
+def test_timms_own_loader_and_transform_reproduce_embed(train, model):
+    Path("photos").mkdir()
+    for index, size in enumerate([(500, 333), (120, 400), (47, 33)]):
+        photo(*size, seed=index).save(f"photos/{index}.jpg")
+    train(f"encoder.model={model}", "encoder.args=false", "views.size=32", "encoder.crop_pct=0.875")
+    loaded = timm.create_model("local-dir:run/encoder", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded))
+    keys, features = ssltk.embed("run", "photos")
+    expected = loaded(torch.stack([transform(Image.open(f"photos/{key}")) for key in keys])).detach()
+    # Centred, since an encoder that has hardly trained gives every image much the same direction.
+    centred = (torch.as_tensor(part) - expected.mean(0) for part in (features, expected))
+    assert torch.cosine_similarity(*centred).min() > 0.999
+
+
+def test_a_process_without_ssltk_gets_the_same_features(finished, images):
+    script = f"""
+import sys
+sys.modules["ssltk"] = None
+import numpy, PIL.Image, timm
+model = timm.create_model("local-dir:{finished}/encoder", pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+numpy.save("theirs.npy", model(transform(PIL.Image.open("{images}/val/day/across/0.png"))[None]).detach().numpy())
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    np.testing.assert_allclose(np.load("theirs.npy")[0], ssltk.embed(finished, images / "val").features[0], atol=1e-5)
+
+
+def test_the_feature_width_is_measured_and_not_taken_from_num_features():
+    encoder = build(model="mobilenetv3_small_050")
+    assert measure_layers(encoder, 32)["features"] == (1024,) != (encoder.model.num_features,)
+
+
+def test_a_vit_takes_several_sizes_and_offers_its_tokens():
+    encoder = build(views={"x1": 32, "local1": 16}, model="test_vit")
+    assert measure_layers(encoder, 32)["blocks.3"] == (5, 64)
+    assert measure_layers(encoder, 16)["blocks.3"] == (2, 64)
+
+
+def test_the_small_resnet_has_the_cifar_stem():
+    encoder = build(model="ssltk_resnet18_small")
+    assert measure_layers(encoder, 32)["layer4"] == (512, 4, 4)
+    assert sum(parameter.numel() for parameter in encoder.parameters()) == 11_176_512 - 64 * 3 * (49 - 9)
+
+
+def test_alexnet_has_rotnets_shapes_at_full_and_quarter_width():
+    with torch.device("meta"):
+        full = measure_layers(build(224, model="ssltk_alexnet"), 224)
+    maps = {
+        "conv1": (64, 55, 55),
+        "conv2": (192, 27, 27),
+        "conv3": (384, 13, 13),
+        "conv4": (256, 13, 13),
+        "conv5": (256, 13, 13),
+    }
+    assert full == maps | {"fc6": (4096,), "fc7": (4096,), "features": (4096,)}
+    quarter = measure_layers(build(96, model="ssltk_alexnet", args={"width": 0.25, "fc6": 512, "fc7": 64}), 96)
+    assert (quarter["conv5"], quarter["fc7"]) == ((64, 5, 5), (64,))
+
+
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [
+        ("ssltk_resnet18_small", "{channels = [4, 8, 8, 8]}"),
+        ("ssltk_alexnet", "{width = 0.125, fc6 = 8, fc7 = 8, grid = 1}"),
+    ],
+)
+def test_ssltks_own_architectures_export_with_their_widths(tiny, model, args):
+    Path("own.toml").write_text(f'extends = "{tiny}"\nencoder.args = false')
+    results = ssltk.train("own.toml", [f"encoder.model={model}", f"encoder.args={args}", "views.size=67", "output=run"])
+    scope = {}
+    exec("\n".join(results["run"]["snippet"]), scope)
+    assert results["run"]["snippet"][0] == "import timm, ssltk.models"
+    assert scope["model"](torch.rand(1, 3, 67, 67)).shape == (1, 8)
+
+
+def test_a_pretrained_encoder_keeps_its_early_stages_its_statistics_and_its_normalisation(train):
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet", zero_init_last=False), "published", safe_serialization=True
+    )
+    train("encoder.model=local-dir:published", "encoder.pretrained=true", "encoder.args=false")
+    before, after = load_file("published/model.safetensors"), load_file("run/encoder/model.safetensors")
+    changed = [name for name in after if not after[name].equal(before[name])]
+    assert {name.split(".")[0] for name in changed} == {"layer3", "layer4"}
+    assert not [name for name in changed if "running" in name]
+    assert timm.create_model("local-dir:run/encoder").pretrained_cfg["mean"] == [0.5, 0.5, 0.5]

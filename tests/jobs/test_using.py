@@ -1,0 +1,141 @@
+"""eval, embed, neighbours and compare."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from collection import photo, write_numbered_shards
+from PIL import Image
+from sklearn.neighbors import NearestNeighbors
+
+import ssltk
+from ssltk import UserError
+from ssltk.cli import main
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code
+
+
+def test_eval_repeats_a_runs_scores_and_leaves_its_folder_alone(finished):
+    stored = (finished / "results.json").read_text()
+    results = ssltk.evaluate(finished, ["evaluators.linear.augment=2", "output=scores"])
+    assert results["knn"] == json.loads(stored)["knn"]
+    assert json.loads(Path("scores/results.json").read_text())["linear"] == results["linear"]
+    with pytest.raises(UserError, match="belongs to a run"):
+        ssltk.evaluate(finished, {"output": finished})
+    assert (finished / "results.json").read_text() == stored
+
+
+def test_every_evaluator_works_on_any_layer_per_domain_and_beside_the_start(finished, images):
+    rows = [f"{file},{file.parent.name},{file.parent.name}|x,{file.parts[-3]}" for file in images.glob("train/*/*/*")]
+    Path("table.csv").write_text("\n".join(["path,label,labels,domain", *rows]))
+    names = ("knn", "linear", "svm", "multilabel", "retrieval", "rankme", "geometry", "domain_probe")
+    results = ssltk.evaluate(
+        finished, ["data.train=table.csv", *(f"evaluators.{x}.layers=['layer1', 'features']" for x in names)]
+    )
+    for name in names:
+        assert results[name]["layers"].keys() == {"layer1", "features"}
+        scores = results[name]["layers"]["layer1"]
+        assert scores["domains"].keys() == scores["untrained"]["domains"].keys() == {"day", "night"}
+
+
+def test_partly_labelled_data_a_lone_image_and_a_large_k(finished, images):
+    shutil.copytree(images / "val" / "day", "partly")
+    Path("partly/lone").mkdir()
+    for name in ("loose.png", "lone/one.png"):
+        photo().save(f"partly/{name}")
+    results = ssltk.evaluate(
+        finished,
+        [
+            "data.train=partly",
+            f"data.val={images}/val/night",
+            "evaluators.knn.k=500",
+            "evaluators.svm={}",
+            "evaluators.linear={}",
+        ],
+    )
+    assert results["knn"]["settings"]["k"] == results["knn"]["settings"]["train_images"] == 19
+    assert "1 images have no label" in " ".join(results["verdict"]["notes"])
+
+
+def test_an_exported_folder_is_scored_like_any_timm_model(finished, images):
+    results = ssltk.evaluate(
+        finished / "encoder", [f"data.train={images}/train", f"data.val={images}/val", "evaluators.knn.k=5"]
+    )
+    assert results["knn"]["top1"] == json.loads((finished / "results.json").read_text())["knn"]["top1"]
+    assert "untrained" not in results["knn"]
+
+
+def test_embed_writes_keys_and_features(finished, images):
+    assert command("embed", finished, images / "val", "out.npz") == 0
+    arrays = np.load("out.npz")
+    assert sorted(arrays["keys"]) == sorted(x.relative_to(images / "val").as_posix() for x in images.glob("val/*/*/*"))
+    assert arrays["features"].shape == (36, 16)
+    assert ssltk.embed(finished, write_numbered_shards("shards", [3]), layer="layer1").keys.tolist() == ["0", "1", "2"]
+
+
+def test_a_failed_embed_keeps_the_old_file(finished, images, monkeypatch):
+    def full_disk(stream, **arrays):
+        stream.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    Path("out.npz").write_text("old")
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(UserError, match="No space left"):
+        ssltk.embed(finished, images / "val", "out.npz")
+    assert [(file.name, file.read_text()) for file in Path().iterdir()] == [("out.npz", "old")]
+
+
+def test_neighbours_agree_with_scikit_learn_and_leave_out_the_query(finished, images, capsys):
+    keys, features = ssltk.embed(finished, images / "val")
+    row = keys.tolist().index("day/down/0.png")
+    expected = keys[NearestNeighbors(n_neighbors=3, metric="cosine").fit(features).kneighbors()[1][row]].tolist()
+    assert (
+        command("neighbours", finished, images / "val", images / "val/day/down/0.png", "day/down/0.png", "-k", 3) == 0
+    )
+    table = [line.split("\t") for line in capsys.readouterr().out.splitlines() if "\t" in line]
+    assert [cells[3] for cells in table[1:]] == 2 * expected
+    assert Image.open("neighbours.png").size == (560, 274)
+
+
+def test_compare_groups_seeds_and_lists_what_differs(train, capsys):
+    scores = [100 * train(f"train.seed={seed}", f"output=s{seed}")["knn"]["top1"] for seed in (0, 1)]
+    train("optimizer.lr=0.5", "output=<b>fast")
+    capsys.readouterr()
+    assert command("compare", "s0", "s1", "<b>fast") == 0
+    printed = capsys.readouterr().out
+    assert f"{np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f}" in printed
+    assert [line.split() for line in printed.splitlines() if "." in line.split()[0]] == [
+        ["optimizer.lr", "0.003", "0.5"]
+    ]
+    assert "&lt;b&gt;fast" in Path("comparison.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("unfinished", "has not finished"),
+        ("runs/nothing", "is no run folder"),
+        ("resnet188", "Did you mean 'resnet18'"),
+        ("resnet18.a1_in2k", "Did you mean 'resnet18.a1_in1k'"),
+        ("ssltk_alexnet", "no pretrained weights"),
+        ("test_resnet.r160_in1k", "cannot load test_resnet.*huggingface.co"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_named(finished, images, capsys, model, message):
+    shutil.copytree(finished, "unfinished", ignore=shutil.ignore_patterns("results.json"))
+    with pytest.raises(UserError, match=message):
+        ssltk.embed(model, images / "val")
+
+
+def test_a_run_folders_plugins_are_not_run_by_using_it(finished, images):
+    shutil.copytree(finished, "sent")
+    Path("sent/trap.py").write_text("open('owned', 'w')")
+    Path("sent/recipe.toml").write_text('plugins = ["trap.py"]\n' + (finished / "recipe.toml").read_text())
+    assert len(ssltk.embed("sent", images / "val").keys) == 36
+    assert not Path("owned").exists()

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from collection import ROOT
+
+from ssltk.cli import main
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def test_help_does_not_import_torch():
+    result = python("-X", "importtime", "-m", "ssltk.run", "--help")
+    assert "RECIPE" in result.stdout.upper()
+    assert " typer\n" in result.stderr
+    assert "torch" not in result.stderr
+
+
+def test_a_mistake_is_one_line_and_a_failure(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "byol", "train.stepz=1"])
+    assert stop.value.code == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: command line: train.stepz: unknown option 'stepz'. Did you mean 'steps'?")
+
+
+def test_the_main_command_uses_every_core_although_the_launcher_sets_one_thread():
+    import joblib
+
+    short = ["train.steps=2", "evaluation.max_images=200", "evaluation.report=false", "data.cache=false", "output=run"]
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    recipe = ROOT / "recipes" / "byol_prelax.toml"
+    result = python(
+        "-m", "accelerate.commands.launch", "--num_processes=1", "-m", "ssltk.run", recipe, *short, env=environment
+    )
+    assert result.returncode == 0, result.stderr
+    assert f", {joblib.cpu_count()} thread" in result.stdout
+    assert "10,000 images, 10 classes" in result.stdout
+    assert len(result.stdout.splitlines()) <= 18
+    assert Path("run/results.json").exists()
+
+
+def test_plugins_lists_components_and_explains_one(capsys):
+    for arguments in (["plugins"], ["plugins", "r2s"]):
+        with pytest.raises(SystemExit):
+            main(arguments)
+    words = " ".join(capsys.readouterr().out.split())
+    assert "r2s ssltk_residual 0.1.0 alpha=1.0, reverse=false" in words
+    assert "alpha float >= 0 1.0" in words
