@@ -23,15 +23,19 @@ evaluators also take the [options that the core handles](recipes.md#options-of-e
 
 def describe(name: str | None, files: Iterable[Path], markdown: bool) -> str:
     registry = Registry(files)
-    entries = sorted(registry.entries, key=lambda entry: (list(KINDS).index(entry.kind), entry.name))
+    entries = sorted(registry.entries, key=lambda entry: entry.name)
     if markdown:
-        return "\n".join([_PREFACE, *_page(entries)]).rstrip()
+        return reference_page(entries)
     if name is None:
         return "\n".join([*_overview(entries), *_problems(registry)]).strip("\n")
     chosen = [entry for entry in entries if name in (entry.name, entry.package)]
     if not chosen:
         raise UserError("\n".join([unknown("component", name, {entry.name for entry in entries}), *registry.faults]))
     return "\n\n".join(map(_in_full, chosen))
+
+
+def reference_page(entries: list[Entry]) -> str:
+    return "\n".join([_PREFACE, *_page(sorted(entries, key=lambda entry: entry.name))]).rstrip()
 
 
 def _overview(entries: list[Entry]) -> Iterator[str]:

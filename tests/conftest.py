@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.update(HF_HUB_OFFLINE="1", LIGHTLY_DID_VERSION_CHECK="True", ACCELERATE_USE_CPU="true")
 
@@ -50,3 +51,20 @@ def finished(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     ssltk.train(tiny, {"output": folder})
     return folder
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay out a distribution with an entry point, as pip would."""
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+    def lay_out(package, text):
+        info = tmp_path / "site" / f"{package}-1.2.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {package}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[ssltk]\n{package} = {package}\n")
+        (info.parent / f"{package}.py").write_text(text)
+        sys.path_importer_cache.pop(str(info.parent), None)
+        sys.modules.pop(package, None)
+
+    return lay_out

@@ -1,5 +1,3 @@
-import sys
-import textwrap
 from importlib import metadata
 from pathlib import Path
 
@@ -35,23 +33,6 @@ def source(**changes):
         "hook": "ssltk_constraints",
     }
     return TEMPLATE.format(**usual | {"name": "mine", "cls": "Mine"} | changes)
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Lay out a distribution with an entry point, as pip would."""
-    monkeypatch.syspath_prepend(tmp_path / "site")
-
-    def lay_out(package, text):
-        info = tmp_path / "site" / f"{package}-1.2.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text(f"Name: {package}\nVersion: 1.2\n")
-        (info / "entry_points.txt").write_text(f"[ssltk]\n{package} = {package}\n")
-        (info.parent / f"{package}.py").write_text(textwrap.dedent(text))
-        sys.path_importer_cache.pop(str(info.parent), None)
-        sys.modules.pop(package, None)
-
-    return lay_out
 
 
 def test_an_installed_plugin_trains(install, train):
