@@ -45,8 +45,9 @@ class DomainAdversary(ssltk.Constraint):
         return ssltk.Term(loss, measure=information, logs={"accuracy": accuracy})
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        # The weight acts on the encoder alone. A discriminator that it slowed down would understate the information.
-        return [{"params": self.parameters(), "unweighted": True}]
+        # The weight acts on the encoder alone. A discriminator that it slowed down would understate the information,
+        # and one with momentum lags behind the encoder, which then swaps the domains round instead of merging them.
+        return [{"params": self.parameters(), "unweighted": True, "no_momentum": True}]
 
 
 @ssltk.hookimpl

@@ -50,7 +50,7 @@ class Criterion(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Settings for some of the parameters: "params" with "lr_scale", "constant_lr" or "weight_decay".
 
-        "unweighted": True makes them learn as if the term's weight were 1, as a critic should.
+        For a critic, "unweighted" makes them learn as if the term's weight were 1, and "no_momentum" without lag.
         """
         return []
 

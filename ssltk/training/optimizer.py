@@ -36,9 +36,14 @@ def build_optimizer(objective: Objective, name: str, options: settings.Optimizer
     arguments = options.args if options.args.keys() & {"fused", "foreach"} else fastest | options.args
     groups = _parameter_groups(objective, options)
     try:
-        return timm.optim.create_optimizer_v2(groups, name, lr=options.lr, momentum=options.momentum, **arguments)  # type: ignore[arg-type]
+        optimizer = timm.optim.create_optimizer_v2(groups, name, lr=options.lr, momentum=options.momentum, **arguments)  # type: ignore[arg-type]
     except (ValueError, TypeError, AssertionError, ImportError) as error:
         raise OptionError("optimizer", f"timm cannot build {name}: {error}") from None
+    for group in optimizer.param_groups:
+        if group.get("no_momentum"):  # Optimisers call it momentum, or the first of their betas.
+            group.update({"momentum": 0.0} if "momentum" in group else {})
+            group.update({"betas": (0.0, *group["betas"][1:])} if "betas" in group else {})
+    return optimizer
 
 
 def _parameter_groups(objective: Objective, options: settings.Optimizer) -> list[dict[str, Any]]:
