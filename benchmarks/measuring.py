@@ -1,11 +1,14 @@
 """Timing and memory, shared by the benchmarks."""
 
+import json
 import os
 import platform
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from statistics import median
@@ -46,6 +49,18 @@ def alternate(jobs: Mapping[str, Callable[[], object]], rounds: int, warm_up: in
             job()
             seconds[name].append(time.perf_counter() - started)
     return {name: median(values[warm_up:]) for name, values in seconds.items()}
+
+
+def train_all(runs: Mapping[Path, Sequence[str]], jobs: int) -> dict[Path, dict]:
+    """Each folder's results, from a recipe and its overrides. What is finished already is not trained again."""
+    threads = max(joblib.cpu_count() // jobs, 1)
+
+    def train(folder: Path) -> dict:
+        run([sys.executable, "-m", "ssltk.run", *runs[folder], f"train.threads={threads}", f"output={folder}"])
+        return json.loads((folder / "results.json").read_text())
+
+    with ThreadPoolExecutor(jobs) as pool:
+        return dict(zip(runs, pool.map(train, runs), strict=True))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -129,5 +129,5 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1)
     except Interrupted as stop:
         if os.environ.get("RANK", "0") == "0":
-            print("stopped    the training is saved, and the same command resumes it", flush=True)
+            print("stopped      the training is saved, and the same command resumes it", flush=True)
         sys.exit(128 + stop.signal)

@@ -17,7 +17,7 @@ SECONDS_BETWEEN_PLAIN_LINES = 30
 def say(label: str, text: str) -> None:
     """Print one labelled line, from the main process only."""
     if _is_main():
-        print(printable(f"{label:<10} {text}"), flush=True)
+        print(printable(f"{label:<12} {text}"), flush=True)
 
 
 def printable(text: str) -> str:
@@ -33,7 +33,7 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
     if not (_is_main() and sys.stdout.isatty()):
         yield _PlainLines(label, total, done).advance
         return
-    columns = TextColumn(f"{label:<10}"), BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
+    columns = TextColumn(f"{label:<12}"), BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
     with Progress(*columns, TimeRemainingColumn(), console=Console(), transient=True, refresh_per_second=2) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda count, detail="": bar.update(task, advance=count, description=detail or None)

@@ -37,5 +37,6 @@ def _keep_freed_memory() -> None:
     """glibc hands large freed blocks back to the kernel, and each step then pays to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+        for threshold in (32 << 20, 1 << 30):  # An older glibc refuses more than the first.
+            libc.mallopt(_M_MMAP_THRESHOLD, threshold)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

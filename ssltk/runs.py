@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from ssltk import files
 from ssltk.errors import UserError
-from ssltk.recipe.differences import differences, significant
+from ssltk.recipe.differences import differences
 from ssltk.recipe.merge import Table
 from ssltk.recipe.reading import Draft, read_recipe, shown
 from ssltk.recipe.resolved import Recipe
@@ -36,19 +36,13 @@ class RunFolder:
         """The default is runs/<stem>, with a hash if overrides change the training of the recipe in `file`."""
         if recipe.output:
             return cls(Path(recipe.output))
-        training, name = significant(recipe.table(), training_only=True), file.stem
         try:
-            same = training == significant(Recipe(unchanged, recipe.registry).table(), training_only=True)
-        except UserError:
-            same = False
-        if not same:
-            # Only what the overrides changed is hashed, so a later release's new option does not move the folder.
-            changed = {key: value for key, value in training.items() if _is_overridden(key, recipe.draft)}
-            removed = sorted(
-                key for key, origin in recipe.draft.origins.items() if origin is None and _is_off(key, recipe)
-            )
-            name += "-" + hashlib.sha1(json.dumps([changed, removed], sort_keys=True).encode()).hexdigest()[:6]
-        return cls(Path.cwd() / "runs" / name)
+            usual = Recipe(unchanged, recipe.registry).table()
+        except UserError:  # The overrides mend it.
+            usual = {}
+        changed = differences(usual, recipe.table(), training_only=True)
+        digest = hashlib.sha1(json.dumps({key: new for key, (_, new) in changed.items()}).encode()).hexdigest()
+        return cls(Path.cwd() / "runs" / (f"{file.stem}-{digest[:6]}" if changed else file.stem))
 
     @property
     def finished(self) -> bool:
@@ -111,17 +105,6 @@ def _with_defaults(stored: Draft, recipe: Recipe) -> Table:
         return Recipe(stored, recipe.registry).table()
     except UserError:
         return stored.table
-
-
-def _is_overridden(key: str, draft: Draft) -> bool:
-    return any(origin is None and f"{key}.".startswith(f"{set_key}.") for set_key, origin in draft.origins.items())
-
-
-def _is_off(key: str, recipe: Recipe) -> bool:
-    value: Any = recipe.draft.table
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value is None and bool(significant({key: 0}, training_only=True))
 
 
 def _text(value: Any) -> str:

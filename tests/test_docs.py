@@ -35,7 +35,9 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize(("name", "code"), zip(USES, blocks("plugins.md", "python") + blocks("hooks.md", "python"), strict=True), ids=USES)
+@pytest.mark.parametrize(
+    ("name", "code"), zip(USES, blocks("plugins.md", "python") + blocks("hooks.md", "python"), strict=True), ids=USES
+)
 def test_an_example_plugin_conforms_and_trains(train, name, code):
     Path("idea.py").write_text(code)
     [entry] = [entry for entry in Registry(["idea.py"]).entries if entry.name == name]
@@ -56,7 +58,9 @@ def test_the_recipe_page_has_every_core_key_and_a_valid_example():
     text = page("recipes.md")
     for cls in (settings.Data, settings.Optimizer, settings.Schedule, settings.Train, settings.Evaluation):
         assert [name for name in options_of(cls) if f"`{cls.__name__.lower()}.{name}`" not in text] == []
-    assert [name for name in [*options_of(settings.Weighting), *options_of(settings.Readout)] if f"`{name}`" not in text] == []
+    assert [
+        name for name in [*options_of(settings.Weighting), *options_of(settings.Readout)] if f"`{name}`" not in text
+    ] == []
     Path("example.toml").write_text(blocks("recipes.md", "toml")[0])
     assert Recipe(read_recipe(find_recipe("example.toml"))).constraints["turn"].name == "rotation_pl"
 
@@ -65,7 +69,9 @@ def outcome(registry, head, constraint):
     table = read_recipe(find_recipe(head)).table
     views = table["views"] | ({"rotated": True} if table["views"]["name"] == "multi_view" else {})
     try:
-        with Trial(registry, {"views": views, "head": table["head"], "constraints": {constraint: {}}}).trainer() as trainer:
+        with Trial(
+            registry, {"views": views, "head": table["head"], "constraints": {constraint: {}}}
+        ).trainer() as trainer:
             return "trains" if advance(trainer, 2)[-1]["loss"].isfinite() else "fails"
     except OptionError as error:
         assert error.key == f"constraints.{constraint}"

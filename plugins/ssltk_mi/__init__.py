@@ -31,6 +31,7 @@ class MutualInformation(ssltk.Constraint):
         estimator: Literal["jsd", "nce"] = "jsd",
         layer: str | None = None,
         grid: PositiveInt = 4,
+        detach_map: bool = True,
         hidden_dim: PositiveInt = 512,
         projection_dim: PositiveInt | None = None,
         views: tuple[str, ...] = (),
@@ -43,7 +44,7 @@ class MutualInformation(ssltk.Constraint):
             )
         stages = [name for name in context.layers if name != "features"] or ["features"]
         self.layer = layer or ("conv4" if "conv4" in stages else stages[max(len(stages) - 2, 0)])
-        self.estimator, self.grid = estimator, grid
+        self.estimator, self.grid, self.detach_map = estimator, grid, detach_map
         self.views = views or [view for view, size in context.views.items() if size == context.size]
         map_dim = self._pooled(torch.zeros(1, *context.layer_shape(self.layer))).shape[1]
         # The critic's first layer on [features, map] is the sum of one layer on each, so no pair is ever joined.
@@ -55,7 +56,7 @@ class MutualInformation(ssltk.Constraint):
     def forward(self, step: ssltk.Step) -> ssltk.Term:
         z = step.run(self.on_features, torch.stack([step.features(view) for view in self.views], dim=1))
         maps = torch.stack([self._pooled(step.features(view, self.layer)) for view in self.views], dim=1)
-        own_maps = step.run(self.on_map, maps)
+        own_maps = step.run(self.on_map, maps.detach() if self.detach_map else maps)
         maps, domains = step.gather(own_maps), step.gather(step.domains)
         positive = self._score(step, z + own_maps)
         if self.estimator == "jsd":

@@ -127,7 +127,9 @@ def _join_low_bytes(image: Image.Image, content: bytes | Path) -> Image.Image:
             return image
         for index, tile in enumerate(tiles):
             swapped = _raw_mode(tile)[:-1] + ("L" if _raw_mode(tile).endswith("B") else "B")
-            tiles[index] = tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *(tile.args or ())[1:]))
+            tiles[index] = tile._replace(
+                args=swapped if isinstance(tile.args, str) else (swapped, *(tile.args or ())[1:])
+            )
         high[..., :3] = _to_eight_bits(high[..., :3].astype(np.uint16) << 8 | np.asarray(again)[..., :3])
     joined = Image.fromarray(high)
     joined.info = image.info

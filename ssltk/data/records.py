@@ -59,7 +59,7 @@ class Census:
 
 def clean_name(name: object) -> str | None:
     """A class or domain as text, the same however a file system composed its accents. Blank is no name."""
-    return (normalize("NFC", str(name)).strip() or None) if name is not None else None
+    return (normalize("NFC", str(name)).replace("\0", "").strip() or None) if name is not None else None
 
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Decode many images at once, and keep account of those that cannot be read."""
 
 import json
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,8 +33,9 @@ class Skipped:
 
     def check(self, at_least: int = 0) -> None:
         """`at_least` stands for a set that is only partly read, so that a few early failures do not stop it."""
-        if self.failed > self.max_share * max(self.read, at_least) or 0 < self.failed == self.read >= at_least:
-            examples = "; ".join(f"{name} ({reason})" for name, reason in list(self.reasons.items())[:3])
+        allowed = math.ceil(self.max_share * max(self.read, at_least))
+        if self.failed > allowed or 0 < self.failed == self.read >= at_least:
+            examples = "; ".join(f"{name} ({reason})" for name, reason in list(self.reasons.items())[-3:])
             raise UserError(
                 f"{self.failed:,} of {self.read:,} images cannot be read, which is over the share that may be skipped "
                 f"(data.max_skipped = {self.max_share:g}): {examples}."
@@ -58,6 +60,8 @@ def readable(
     records: Iterable[Record], read: Callable[[Record], Result], skipped: Skipped, threads: int
 ) -> Iterator[tuple[Record, Result]]:
     """`read` each record on a few threads, in order, holding only a few chunks in memory."""
+    tally = Skipped(skipped.max_share)  # Each set answers for its own share.
+    tally.reasons = skipped.reasons
 
     def attempt(chunk: list[Record]) -> list[Result | Unreadable]:
         results: list[Result | Unreadable] = []
@@ -71,10 +75,9 @@ def readable(
     def finish(chunk: list[Record], future: Future | None) -> Iterator[tuple[Record, Result]]:
         for record, result in zip(chunk, future.result() if future else attempt(chunk), strict=True):
             if isinstance(result, Unreadable):
-                skipped.note(1, [(record.name, str(result))])
-                skipped.check(at_least=10_000)
+                tally.note(1, [(record.name, str(result))])
             else:
-                skipped.note(1)
+                tally.note(1)
                 yield record, result
 
     with ThreadPoolExecutor(threads) as pool:
@@ -87,7 +90,7 @@ def readable(
                 yield from finish(*pending.popleft())
         while pending:
             yield from finish(*pending.popleft())
-    skipped.check()
+    tally.check()
 
 
 def _chunks(records: Iterable[Record]) -> Iterator[tuple[list[Record], int]]:

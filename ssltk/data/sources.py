@@ -101,8 +101,8 @@ class Source:
 
     def sample(self, limit: int) -> Iterator[Record]:
         """Every image or, of a larger set, a seeded random choice of `limit`."""
-        if (not self.counted and self.estimated_count() < limit / 2) or self.census.count <= limit:
-            yield from islice(self.records(), limit)
+        if self.census.count <= limit:
+            yield from self.records()
             return
         total, seen = self.census.count, 0
         chosen = np.sort(random.Random(0).sample(range(total), limit))

@@ -52,7 +52,7 @@ def _rows(file: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
             if any(cells[len(header) :]) or any("\n" in cell for cell in _known(header, cells).values()):
                 raise UserError(
                     f"{file}, line {reader.line_num}: the row does not fit the header's {len(header)} columns. "
-                    f"Quote a value that holds {delimiter!r}, and close every quote."
+                    f"Quote a value that holds {delimiter!r}, close every quote, and keep line breaks out of names."
                 )
             yield reader.line_num, _known(header, cells)
     except csv.Error as error:
@@ -117,5 +117,6 @@ def _refuse_two_spellings(file: Path, records: list[Record]) -> None:
         seen: dict[str, str] = {}
         for name in sorted(names):
             # Single letters are left alone: a set of handwritten characters has both "a" and "A".
-            if len(name) > 1 and seen.setdefault(name.casefold(), name) != name:
-                raise UserError(f"{file} has both '{seen[name.casefold()]}' and '{name}'. Spell them alike, or apart.")
+            twin = seen.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
+            if len(name) > 1 and twin != name:
+                raise UserError(f"{file} has both '{twin}' and '{name}'. Spell them alike, or clearly apart.")

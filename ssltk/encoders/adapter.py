@@ -54,7 +54,7 @@ class TimmEncoder(Encoder):
 
         modules = dict(self.model.named_modules())
         stages = [info["module"] for info in getattr(self.model, "feature_info", []) if info.get("module") in modules]
-        self._tapped: dict[str, Tensor] = {}
+        self._tapped: dict[str, Tensor] | None = None
         for name in dict.fromkeys([*stages, *layers]):
             if name not in modules:
                 raise no_such_layer(name, {name: None for name in modules if name})
@@ -65,9 +65,10 @@ class TimmEncoder(Encoder):
         self.train()
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
-        self._tapped = {}
+        layers: dict[str, Tensor] = {}
+        self._tapped = layers
         features = self.model(((pixels - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last))
-        layers, self._tapped = self._tapped, {}
+        self._tapped = None
         return {**layers, "features": features}
 
     def train(self, mode: bool = True) -> Self:
@@ -97,7 +98,7 @@ class TimmEncoder(Encoder):
         ]
 
     def _tap(self, name: str, copy: bool, module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
+        if self._tapped is not None and isinstance(output, Tensor):
             if output.ndim == 4 and getattr(self.model, "output_fmt", "NCHW") == "NHWC":
                 output = rearrange(output, "b h w c -> b c h w")
             # Within a stage, an in-place activation may follow and overwrite it.

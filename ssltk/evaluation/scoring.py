@@ -75,7 +75,7 @@ class Panel:
 
         def read(source: Source, copies: int, thumbnails: int) -> Extracted:
             images = frame(source.sample(self.limit), encoders[0].framing(self.size), skipped)
-            total = min(source.census.count, self.limit) if source.counted else None
+            total = min(source.census.count, self.limit)
             return extract(encoders, images, taps, total=total, copies=copies, thumbnails=thumbnails)
 
         if val:
@@ -200,7 +200,7 @@ def _notes_on_data(train: Source, val: Source | None, limit: int, fitting: Featu
         f"evaluation uses a random {limit:,} of the {source.census.count:,} images in {source.name}"
         " (evaluation.max_images)"
         for source in (train, val)
-        if source and source.counted and source.census.count > limit
+        if source and source.census.count > limit
     ]
     unseen = sorted(set(scored.labels.tolist()) - set(fitting.labels.tolist()) - {-1})
     if unseen and (fitting.labels >= 0).any():

@@ -25,36 +25,32 @@ def is_collapsed(vectors: Tensor) -> bool:
 def judge(evaluation: Evaluation) -> dict[str, Any]:
     """The first evaluator that scores by class decides."""
     vectors = [train.vectors for train, _ in evaluation.sets]
-    collapsed = is_collapsed(vectors[0])
-    deciding = next((name for name in evaluation.by_class if numbers_of(evaluation.results[name])), None)
-    if deciding:
-        scores = evaluation.results[deciding]
-        metric, value = next(iter(numbers_of(scores).items()))
-        start, name = scores.get("untrained", {}).get(metric), f"{deciding} {metric}"
-        worse = start is not None and value < start
-        better = "worse than" if worse else "no better than" if value == start else "better than"
-        summary = f"{name} is {shown(metric, value)}"
-        if start is not None:
-            summary = (
-                f"The encoder is {better} it started: {name} went from {shown(metric, start)} to {shown(metric, value)}"
-            )
+    collapsed, worse = is_collapsed(vectors[0]), False
+    if deciding := next((name for name in evaluation.by_class if numbers_of(evaluation.results[name])), None):
+        summary, worse = _by_score(deciding, evaluation.results[deciding])
     else:
-        ranks = [effective_rank(part.nan_to_num()) for part in vectors]
-        worse, start = False, f" ({ranks[1]:.1f} at the start)" if ranks[1:] else ""
-        summary = (
-            f"With no labels to score by: the features use {ranks[0]:.1f} of {vectors[0].shape[1]} dimensions{start}"
-        )
-        summary += "" if collapsed else ", and have not collapsed"
+        summary = _by_rank(vectors) + ("" if collapsed else ", and have not collapsed")
     if collapsed:
         summary = f"The encoder has collapsed: it gives all images nearly the same features. {summary}"
-    measured = spread(vectors[0].nan_to_num()).item()
-    return {
-        "summary": f"{summary}.",
-        "collapsed": collapsed,
-        "worse": worse,
-        "spread": measured,
-        "notes": evaluation.notes,
-    }
+    flags = {"collapsed": collapsed, "worse": worse, "spread": spread(vectors[0].nan_to_num()).item()}
+    return {"summary": f"{summary}.", **flags, "notes": evaluation.notes}
+
+
+def _by_score(name: str, scores: Scores) -> tuple[str, bool]:
+    metric, value = next(iter(numbers_of(scores).items()))
+    start, now = scores.get("untrained", {}).get(metric), shown(metric, value)
+    images = f"on {scores['settings']['val_images']:,} images"
+    if start is None:
+        return f"{name} {metric} is {now}, {images}", False
+    better = "worse" if value < start else "no better" if value == start else "better"
+    change = f"{name} {metric} went from {shown(metric, start)} to {now}"
+    return f"The encoder is {better} than it started: {change}, {images}", value < start
+
+
+def _by_rank(vectors: list[Tensor]) -> str:
+    rank, *start = (effective_rank(part.nan_to_num()) for part in vectors)
+    before = f" ({start[0]:.1f} at the start)" if start else ""
+    return f"With no labels to score by: the features use {rank:.1f} of {vectors[0].shape[1]} dimensions{before}"
 
 
 def shown(metric: str, value: float | None) -> str:

@@ -10,6 +10,7 @@ from ssltk.errors import OptionError
 from ssltk.evaluation import verdict
 from ssltk.evaluation.scoring import Panel, open_sets
 from ssltk.jobs.loading import open_model
+from ssltk.recipe.merge import leaves, merge
 from ssltk.recipe.reading import Overrides, parse_overrides, shown
 from ssltk.runs import RunFolder
 
@@ -21,10 +22,12 @@ def evaluate(model: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     "output=DIR" the scores also go to DIR/results.json.
     """
     changes = parse_overrides(overrides)
-    named = changes.get("data") if isinstance(changes.get("data"), dict) else {}
-    if sets := {key: value for key, value in (named or {}).items() if key in ("train", "val", "layout")}:
-        # The images named now take the place of a transfer set that the run had.
-        changes["evaluation"] = sets | changes.get("evaluation", {})
+    named = dict(leaves(changes))
+    # The images named now take the place of a transfer set that the run had.
+    if any(key.startswith("data.train") for key in named):
+        changes = merge({"evaluation": {"train": False}}, changes)
+    elif "data.val" in named:
+        changes = merge({"evaluation": {"val": named["data.val"]}}, changes)
     opened = open_model(model, changes, with_start=True)
     recipe = opened.recipe
     with recipe.draft.locating():

@@ -75,7 +75,7 @@ def announce_run(results: dict[str, Any], folder: RunFolder) -> None:
     if run["skipped_images"]:
         console.say("skipped", f"{run['skipped_images']:,} unreadable, named in {shown(folder.skipped)}")
     console.say("results", f"{shown(folder.results)}" + f", {shown(folder.report)}" * folder.report.exists())
-    console.say("load it", "\n           ".join(run["snippet"]))
+    console.say("load it", ("\n" + " " * 13).join(run["snippet"]))
 
 
 def _bounds(plan: Plan, metrics: list[dict[str, float]]) -> Iterator[tuple[str, dict[str, float]]]:

@@ -8,7 +8,7 @@ from ssltk import console, hardware
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.errors import OptionError, UserError, unknown
-from ssltk.recipe.merge import Table
+from ssltk.recipe.merge import Table, leaves
 from ssltk.recipe.reading import Draft, Overrides, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
@@ -16,7 +16,7 @@ from ssltk.runs import RunFolder
 from ssltk.training.assembly import measure_layers
 from ssltk.training.trainer import to_channels_last
 
-CHANGEABLE = ("data", "evaluation", "evaluators", "encoder", "views", "plugins", "output", "train")
+CHANGEABLE = ("data", "evaluation", "evaluators", "encoder.layers", "views.size", "train.threads", "plugins", "output")
 FOR_TIMM_MODELS: Table = {"knn": {}, "linear": {}, "rankme": {}}
 
 
@@ -31,8 +31,9 @@ class Model:
 def open_model(name: str | Path, overrides: Overrides, *, with_start: bool = False) -> Model:
     """A run's own plugin files are never run: a folder that somebody sent is data. Name them again in `plugins`."""
     changes = parse_overrides(overrides)
-    for key in changes.keys() - set(CHANGEABLE):
-        raise OptionError(key, f"nothing is trained here, so this is an {unknown('key', key, CHANGEABLE)}")
+    for key, _ in leaves(changes):
+        if not any(f"{key}.".startswith(f"{known}.") for known in CHANGEABLE):
+            raise OptionError(key, f"nothing is trained here, so this is an {unknown('key', key, CHANGEABLE)}")
     registry = Registry(Draft().changed(changes, None).table.get("plugins") or [])
     folder = RunFolder(Path(name))
     is_run = folder.recipe.is_file()

@@ -73,6 +73,8 @@ def _plan(recipe: Recipe, folder: RunFolder, accelerator: Accelerator, precision
         raise OptionError(
             "data.val", "this method trains on the labels, so its scores need images of their own. Set it."
         )
+    if findings.reads_labels and all(record.label is None and record.labels for record in source.first):
+        raise OptionError("data.train", "this method needs one label an image, and these images have several.")
     if recipe.schedule_name == "plateau" and not recipe.data.val:
         raise OptionError("schedule.name", "plateau watches the loss on data.val, which is not set.")
     skipped = Skipped(recipe.data.max_skipped)

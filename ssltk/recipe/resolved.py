@@ -116,8 +116,7 @@ class Recipe:
 
     def _settings(self, key: str, cls: type[Common]) -> Common:
         table = {name: value for name, value in self._table(key).items() if name != "name" or key not in DEFAULT_NAMES}
-        if table.get("val") is False:
-            del table["val"]
+        table = {name: value for name, value in table.items() if value is not False or name not in ("train", "val")}
         with under(key):
             return cls(**validate(table, key, cls)[0])
 

@@ -20,11 +20,16 @@ class Weighted(nn.Module):
     def __init__(self, name: str, key: str, criterion: Criterion, weighting: Weighting) -> None:
         super().__init__()
         self.name, self.key, self.criterion, self.weight = name, key, criterion, Weight(weighting)
+        self.has_critic = any(group.get("unweighted") for group in criterion.parameter_groups())
+
+    def factor(self, progress: Tensor) -> Tensor:
+        """A critic's gradient is recovered by dividing by this, so it must not be quite 0."""
+        return self.weight(progress).clamp(min=1e-12) if self.has_critic else self.weight(progress)
 
     def unweight_gradients(self, progress: Tensor) -> None:
         groups = [group for group in self.criterion.parameter_groups() if group.get("unweighted")]
         if gradients := [x.grad for group in groups for x in group["params"] if x.grad is not None]:
-            torch._foreach_div_(gradients, self.weight(progress).mean().clamp(min=1e-12))
+            torch._foreach_div_(gradients, self.factor(progress).mean())
 
     def forward(self, step: Step) -> Term:
         result = self.criterion(step)
@@ -63,7 +68,7 @@ class Objective(nn.Module):
             for weighted in self.terms:
                 with self.wiring.timed(weighted.name):
                     term = weighted(step)
-                    losses.append((weighted.weight(progress) * term.loss).sum())
+                    losses.append((weighted.factor(progress) * term.loss).sum())
                 measures[weighted.key] = (term.loss if term.measure is None else term.measure).detach()
                 readings.update(_readings(weighted, term))
         loss = torch.stack(losses).sum()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from ssltk import distributed
@@ -31,12 +32,20 @@ def to_channels_last(model: nn.Module) -> None:
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def synchronise_batch_norm(model: nn.Module) -> None:
+    """torch's own conversion drops the activation that timm fuses into some norms, and both drop a layer's tap."""
+    taps = {name: module._forward_hooks for name, module in model.named_modules()}
+    convert_sync_batchnorm(model)
+    for name, module in model.named_modules():
+        module._forward_hooks = taps.get(name, module._forward_hooks)
+
+
 class Trainer:
     def __init__(self, method: Method, recipe: Recipe, accelerator: Accelerator, steps: int, compiled: bool) -> None:
         self.views, self.objective, self.accelerator = method.views, method.objective, accelerator
         self.seed, self.clip_norm, self.steps, self.done = recipe.train.seed, recipe.optimizer.clip_norm, steps, 0
         if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.objective)
+            synchronise_batch_norm(self.objective)
         optimizer = build_optimizer(self.objective, recipe.optimizer_name, recipe.optimizer)
         pretrained = self.objective.encoder.pretrained
         self.schedule = Schedule(recipe.schedule_name, recipe.schedule, recipe.optimizer.lr, steps, pretrained)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import ssltk
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.training.assembly import measure_layers
+from ssltk.training.trainer import synchronise_batch_norm
 
 FAMILIES = {
     "resnet": "test_resnet",
@@ -112,3 +113,11 @@ def test_a_pretrained_encoder_keeps_its_early_stages_its_statistics_and_its_norm
     assert {name.split(".")[0] for name in changed} == {"layer3", "layer4"}
     assert not [name for name in changed if "running" in name]
     assert timm.create_model("local-dir:run/encoder").pretrained_cfg["mean"] == [0.5, 0.5, 0.5]
+
+
+def test_synchronising_batch_norm_keeps_fused_activations_and_taps():
+    encoder, pixels = build(model="test_efficientnet", layers=("bn1",)).eval(), torch.rand(2, 3, 32, 32)
+    before = encoder(pixels)
+    synchronise_batch_norm(encoder)
+    assert isinstance(encoder.model.bn1, torch.nn.SyncBatchNorm)
+    torch.testing.assert_close(encoder.eval()(pixels), before)

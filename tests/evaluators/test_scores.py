@@ -140,10 +140,16 @@ def test_collapse_is_one_point_or_one_line():
 
 
 def test_the_verdict_begins_with_harm():
-    results = {"rankme": {"rank": 9.0}, "knn": {"top1": 0.742, "untrained": {"top1": 0.757}}}
+    results = {
+        "rankme": {"rank": 9.0},
+        "knn": {"top1": 0.742, "untrained": {"top1": 0.757}, "settings": {"val_images": 1014}},
+    }
     verdict = judge(Evaluation(results, by_class=["knn"], sets=[(TRAIN, VAL)] * 2))
     assert verdict["worse"]
-    assert verdict["summary"] == "The encoder is worse than it started: knn top1 went from 75.7% to 74.2%."
+    assert (
+        verdict["summary"]
+        == "The encoder is worse than it started: knn top1 went from 75.7% to 74.2%, on 1,014 images."
+    )
 
 
 def test_maps_are_pooled_as_the_paper_pools_them():

@@ -31,6 +31,17 @@ def test_eval_repeats_a_runs_scores_and_leaves_its_folder_alone(finished):
     assert (finished / "results.json").read_text() == stored
 
 
+def test_eval_uses_the_images_named_now_in_place_of_a_runs_transfer_set(train, images):
+    train(f"evaluation.train={images}/val/day", f"evaluation.val={images}/val/night")
+    counts = [
+        [ssltk.evaluate("run", [change])["knn"]["settings"][f"{part}_images"] for part in ("train", "val")]
+        for change in (f"data.train={images}/train", f"data.val={images}/train/day")
+    ]
+    assert counts == [[86, 10], [18, 48]]
+    with pytest.raises(UserError, match="nothing is trained here"):
+        ssltk.evaluate("run", ["train.steps=5"])
+
+
 def test_every_evaluator_works_on_any_layer_per_domain_and_beside_the_start(finished, images):
     rows = [f"{file},{file.parent.name},{file.parent.name}|x,{file.parts[-3]}" for file in images.glob("train/*/*/*")]
     Path("table.csv").write_text("\n".join(["path,label,labels,domain", *rows]))

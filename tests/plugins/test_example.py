@@ -19,7 +19,10 @@ def test_installed_by_entry_point_it_trains_with_a_bound_and_resumes_exactly(ins
     if "thumbnail" not in Registry().names("constraint"):
         install("ssltk_thumbnail", SOURCE)
     options = [f"{key}={value}" for key, value in narrow_head(Registry(), head).items()]
-    options = [f"head.{option}" for option in options] + [f"views.name={VIEWS.get(head, 'multi_view')}", "views.size=16"]
+    options = [f"head.{option}" for option in options] + [
+        f"views.name={VIEWS.get(head, 'multi_view')}",
+        "views.size=16",
+    ]
     options += ["constraints.thumbnail.at_most=0.001", "train.log_every=1"]
     train(*options, "output=unbroken")
     signals = iter([0, 15])

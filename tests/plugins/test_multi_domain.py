@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ssltk
 from ssltk.contracts.context import Names
 from ssltk.recipe.settings import Weighting
+from ssltk.testing.trial import Trial, advance, registry_with
 from ssltk.training.weights import Weight
 
 
@@ -116,3 +117,18 @@ def test_a_vits_tokens_serve_as_the_map_with_a_multiplier_for_each_domain(train)
     train(*vit, "constraints.mutual_information={layer = 'blocks.2', projection_dim = 8, at_least = 1.0}")
     first, last = metrics_of("run")
     assert all(last[f"mutual_information/multiplier/{x}"] > first[f"mutual_information/multiplier/{x}"] for x in (0, 1))
+
+
+def test_the_discriminator_learns_alike_at_any_weight_and_without_momentum():
+    def after_one_step(weight):
+        changes = {"constraints": {"subject": {"weight": weight, "ramp": 0}}, "optimizer": {"lr": 0.1}}
+        with Trial(registry_with("constraint", DomainAdversary), changes).trainer() as trainer:
+            bias = trainer.objective.terms[1].criterion.discriminator[-1].bias
+            before = bias.clone()
+            advance(trainer, 1)
+        assert {group["momentum"] for group in trainer.optimizer.param_groups if group.get("unweighted")} == {0}
+        return bias - before
+
+    assert after_one_step(1.0).abs().min() > 1e-4
+    for weight in (0.0, 0.1):
+        torch.testing.assert_close(after_one_step(weight), after_one_step(1.0), atol=1e-7, rtol=1e-3)
