@@ -2,6 +2,7 @@ import os
 import sys
 
 os.environ.update(HF_HUB_OFFLINE="1", LIGHTLY_DID_VERSION_CHECK="True", ACCELERATE_USE_CPU="true")
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # Test processes share the cores, and threads that must share one crawl.
 
 import pytest
 import torch

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import joblib
 import pytest
 from collection import ROOT
 
@@ -28,9 +29,8 @@ def test_a_mistake_is_one_line_and_a_failure(capsys):
     assert line.startswith("error: command line: train.stepz: unknown option 'stepz'. Did you mean 'steps'?")
 
 
-def test_the_main_command_uses_every_core_although_the_launcher_sets_one_thread():
-    import joblib
-
+def test_the_main_command_uses_every_core_although_the_launcher_sets_one_thread(monkeypatch):
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT")
     short = ["train.steps=2", "evaluation.max_images=200", "evaluation.report=false", "data.cache=false", "output=run"]
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     recipe = ROOT / "recipes" / "byol_prelax.toml"

@@ -81,7 +81,7 @@ class Weighting:
     ramp: Share = 0.0
     at_most: float | None = None
     at_least: float | None = None
-    dual_rate: PositiveFloat = 0.02
+    dual_rate: PositiveFloat = 0.1
 
     def __post_init__(self) -> None:
         if self.at_most is not None and self.at_least is not None:

@@ -148,6 +148,7 @@ def test_two_runs_cannot_share_a_folder(train, launch, monkeypatch):
     try:
         while first.is_alive() and not Path("run/metrics.jsonl").exists():
             time.sleep(0.01)
+        assert first.is_alive()
         with pytest.raises(UserError, match="another run is using run"):
             train("train.steps=100000")
     finally:
