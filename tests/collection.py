@@ -126,3 +126,10 @@ def given_step(head=None, domains=None, views=None, progress=0.0, **cached):
     wiring = Wiring(None, head or ssltk.Head(), domain_count=0 if domains is None else max(int(domains.max()) + 1, 2))
     domains = torch.full((count,), -1) if domains is None else domains
     return ssltk.Step(wiring, views or {}, torch.arange(count) % 3, domains, torch.tensor(progress), cache)
+
+
+class Trap:
+    """Unpickling it makes a file."""
+
+    def __reduce__(self):
+        return open, ("owned", "w")

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import joblib
 import pytest
 from collection import ROOT
 
+from ssltk import console
 from ssltk.cli import main
 
 
@@ -51,3 +53,17 @@ def test_plugins_lists_components_and_explains_one(capsys):
     words = " ".join(capsys.readouterr().out.split())
     assert "r2s ssltk_residual 0.1.0 alpha=1.0, reverse=false" in words
     assert "alpha float >= 0 1.0" in words
+
+
+def test_off_a_terminal_progress_is_plain_lines_on_stdout(train, capsys, monkeypatch):
+    monkeypatch.setattr(console, "SECONDS_BETWEEN_PLAIN_LINES", 0)
+    train()
+    printed = capsys.readouterr()
+    assert re.search(
+        r"^training +2/4  loss [\d.]+  [\d,]+ img/s  \d+% waiting  0:00:\d\d left$", printed.out, re.MULTILINE
+    )
+    assert not printed.err
+
+
+def test_names_cannot_command_the_terminal():
+    assert console.printable("a\x1b[2Jb\udcff") == "a\\x1b[2Jb\\udcff"

@@ -22,7 +22,7 @@ USES = {
     "gamma": ["views.augmentations.gamma={}", "constraints.augmentation_pl={}"],
     "weak_strong": ["views.name=weak_strong"],
     "patches": ["encoder.name=patches"],
-    "masked": ["head.name=masked", "views.count=1", "views.size=32", "encoder.model=test_vit", "encoder.args=false"],
+    "masked": ["head.name=masked", "views.count=1", "views.size=32", "encoder.model=test_vit"],
     "centroid": ["evaluators.centroid={}"],
 }
 

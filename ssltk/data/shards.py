@@ -109,6 +109,13 @@ class _Header(tarfile.TarInfo):
             raise
         except tarfile.HeaderError as error:
             raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None
-        if header.size > decoding.MAX_BYTES:
-            raise _TooLarge(header.name)
+        header._refuse_too_large()
         return header
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        self._refuse_too_large()  # tarfile reads a long name or an extended header whole, before it returns.
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+    def _refuse_too_large(self) -> None:
+        if self.size > decoding.MAX_BYTES:
+            raise _TooLarge(self.name)

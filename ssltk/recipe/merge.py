@@ -21,14 +21,16 @@ def merge(inherited: Table, changes: Table, path: tuple[str, ...] = ()) -> Table
     for key in changes:
         for cleared in CLEARS.get((*path, key), ()):
             merged.pop(cleared, None)
+    if path == ("encoder",) and changes.get("model", inherited.get("model")) != inherited.get("model"):
+        merged.pop("args", None)  # Or resnet50 would quietly get the narrow widths of the model that it replaces.
     for key, value in changes.items():
         old = merged.get(key)
         if value is True and path and path[-1] in COLLECTIONS:
             value = {}
         if isinstance(value, dict):
             merged[key] = merge(old if isinstance(old, dict) else {}, value, (*path, key))
-        elif value is False and isinstance(old, dict) and not _is_one_views_augmentation(path):
-            del merged[key]
+        elif value is False and isinstance(inherited.get(key), dict) and not _is_one_views_augmentation(path):
+            merged.pop(key, None)
         else:
             merged[key] = value
     return merged

@@ -1,12 +1,14 @@
 """Start Accelerate in the precision that suits the hardware."""
 
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import gather_object
 
 from ssltk import console
 from ssltk.errors import UserError
@@ -48,6 +50,8 @@ def accelerating(asked: str) -> Iterator[tuple[Accelerator, str]]:
         raise UserError(
             "ssltk trains with plain DDP. Turn off FSDP, DeepSpeed and gradient accumulation in the launcher."
         )
+    if accelerator.num_processes > 1:  # Not every launcher says how many processes share this machine's cores.
+        os.environ["LOCAL_WORLD_SIZE"] = str(gather_object([platform.node()]).count(platform.node()))
     if accelerator.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     try:

@@ -3,7 +3,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from collection import numbered, write_numbered_shards, write_tar
+from collection import Trap, numbered, write_numbered_shards, write_tar
 
 from ssltk import UserError
 from ssltk.data.opening import open_source
@@ -25,11 +25,6 @@ def test_labels_and_domains_come_from_cls_and_json():
         ("c", None, None, ("p", "2")),
         ("d", None, None, None),
     ]
-
-
-class Trap:
-    def __reduce__(self):
-        return open, ("owned", "w")
 
 
 def test_nothing_is_unpickled():
@@ -73,9 +68,10 @@ def test_a_cut_gzip_shard_is_an_error():
         read("s.tar")
 
 
-def test_a_huge_member_is_refused_from_its_header():
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE])
+def test_a_huge_member_is_refused_from_its_header(kind):
     header = tarfile.TarInfo("huge.png")
-    header.size = 5 << 30
+    header.size, header.type = 5 << 30, kind
     Path("s.tar").write_bytes(header.tobuf())
     with pytest.raises(UserError, match=r"s\.tar: huge\.png is over the limit of 4 GiB"):
         read("s.tar")

@@ -32,7 +32,7 @@ def test_timms_own_loader_and_transform_reproduce_embed(train, model):
     Path("photos").mkdir()
     for index, size in enumerate([(500, 333), (120, 400), (47, 33)]):
         photo(*size, seed=index).save(f"photos/{index}.jpg")
-    train(f"encoder.model={model}", "encoder.args=false", "views.size=32", "encoder.crop_pct=0.875")
+    train(f"encoder.model={model}", "views.size=32", "encoder.crop_pct=0.875")
     loaded = timm.create_model("local-dir:run/encoder", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded))
     keys, features = ssltk.embed("run", "photos")
@@ -95,8 +95,7 @@ def test_alexnet_has_rotnets_shapes_at_full_and_quarter_width():
     ],
 )
 def test_ssltks_own_architectures_export_with_their_widths(tiny, model, args):
-    Path("own.toml").write_text(f'extends = "{tiny}"\nencoder.args = false')
-    results = ssltk.train("own.toml", [f"encoder.model={model}", f"encoder.args={args}", "views.size=67", "output=run"])
+    results = ssltk.train(tiny, [f"encoder.model={model}", f"encoder.args={args}", "views.size=67", "output=run"])
     scope = {}
     exec("\n".join(results["run"]["snippet"]), scope)
     assert results["run"]["snippet"][0] == "import timm, ssltk.models"
@@ -107,7 +106,7 @@ def test_a_pretrained_encoder_keeps_its_early_stages_its_statistics_and_its_norm
     timm.models._hub.save_for_hf(
         timm.create_model("test_resnet", zero_init_last=False), "published", safe_serialization=True
     )
-    train("encoder.model=local-dir:published", "encoder.pretrained=true", "encoder.args=false")
+    train("encoder.model=local-dir:published", "encoder.pretrained=true")
     before, after = load_file("published/model.safetensors"), load_file("run/encoder/model.safetensors")
     changed = [name for name in after if not after[name].equal(before[name])]
     assert {name.split(".")[0] for name in changed} == {"layer3", "layer4"}
@@ -121,3 +120,9 @@ def test_synchronising_batch_norm_keeps_fused_activations_and_taps():
     synchronise_batch_norm(encoder)
     assert isinstance(encoder.model.bn1, torch.nn.SyncBatchNorm)
     torch.testing.assert_close(encoder.eval()(pixels), before)
+
+
+def test_convolutions_behind_a_zeroed_batch_norm_still_train(finished):
+    start, end = (load_file(finished / folder / "model.safetensors") for folder in ("start", "encoder"))
+    assert not start["layer1.0.bn2.weight"].any()
+    assert not end["layer1.0.conv1.weight"].equal(start["layer1.0.conv1.weight"])

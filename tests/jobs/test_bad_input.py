@@ -36,7 +36,7 @@ ROTNET = ["views.name=rotations", "views.size=16", "head.name=rotnet"]
         (["optimizer.args.beta=1"], "Did you mean 'betas'"),
         (["encoder.model=resnet188"], "Did you mean 'resnet18'"),
         (["encoder.args.widht=3"], "timm cannot build resnet10t"),
-        (["encoder.model=ssltk_alexnet", "encoder.args=false"], "cannot take images of 16 px"),
+        (["encoder.model=ssltk_alexnet"], "cannot take images of 16 px"),
         (["encoder.freeze=fc"], "no gradient reaches it"),
         (["data.train=nowhere"], "data.train: there is nothing at .*nowhere"),
         (["data.val=nowhere"], "data.val: there is nothing at"),

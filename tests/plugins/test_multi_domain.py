@@ -113,7 +113,7 @@ def test_jsd_costs_in_proportion_to_the_batch():
 
 
 def test_a_vits_tokens_serve_as_the_map_with_a_multiplier_for_each_domain(train):
-    vit = ["encoder.model=test_vit", "encoder.args=false", "views.size=32", "data.balance_domains=true"]
+    vit = ["encoder.model=test_vit", "views.size=32", "data.balance_domains=true"]
     train(*vit, "constraints.mutual_information={layer = 'blocks.2', projection_dim = 8, at_least = 1.0}")
     first, last = metrics_of("run")
     assert all(last[f"mutual_information/multiplier/{x}"] > first[f"mutual_information/multiplier/{x}"] for x in (0, 1))

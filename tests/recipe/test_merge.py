@@ -24,6 +24,8 @@ TABLES = st.dictionaries(
         ({"encoder": {"model": "m"}}, ["encoder.name=timm"], {"encoder": {"name": "timm", "model": "m"}}),
         ({"constraints": {"r2s": {"a": 1}}}, ["constraints.r2s.name=r3s"], {"constraints": {"r2s": {"name": "r3s"}}}),
         ({"train": {"steps": 5, "seed": 1}}, ["train.epochs=2"], {"train": {"epochs": 2, "seed": 1}}),
+        ({"encoder": {"model": "m", "args": {"a": 1}}}, ["encoder.model=n"], {"encoder": {"model": "n"}}),
+        ({"encoder": {"model": "m", "args": {}}}, ["encoder.model=m"], {"encoder": {"model": "m", "args": {}}}),
         ({"train": {"epochs": 5}}, ["train.steps=2"], {"train": {"steps": 2}}),
         ({"data": {"train": "a", "val": "b", "layout": "flat"}}, ["data.train=c"], {"data": {"train": "c"}}),
         ({"data": {"train": "a", "val": "b"}}, ["data.val=d", "data.train=c"], {"data": {"train": "c", "val": "d"}}),

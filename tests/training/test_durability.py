@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from collection import PRELAX, metrics_of, numbered, same_weights
+import torch
+from collection import PRELAX, Trap, metrics_of, numbered, same_weights
 
 from ssltk import UserError, runs
 from ssltk.cli import main
@@ -35,7 +36,7 @@ class Stateful(ssltk.Constraint):
         self.calls += 1
         if self.calls == int(os.environ.get("SIGNAL_AT", 0)):
             for number in os.environ["SIGNALS"].split():
-                os.killpg(0, int(number)) if os.getpgid(0) == os.getpid() else signal.raise_signal(int(number))
+                os.killpg(0, int(number)) if "OWN_GROUP" in os.environ else signal.raise_signal(int(number))
         if self.calls == int(os.environ.get("POISON_AT", 0)):
             step.encoder.model.bn1.running_var.fill_(torch.inf)
 
@@ -63,6 +64,7 @@ def launch(tiny):
 
     def target(overrides, prepare):
         os.setpgid(0, 0)
+        os.environ["OWN_GROUP"] = "1"
         prepare()
         main(["train", str(tiny), "output=run", *overrides])
 
@@ -90,12 +92,13 @@ def interrupt(train, monkeypatch, *overrides):
 
 
 def test_twenty_kills_at_random_moments_change_nothing(train, launch):
-    options = [*OWN_STATE, *PRELAX, "train.steps=90", "train.checkpoint_every=2", "train.log_every=3"]
+    options = [*OWN_STATE, *PRELAX, "train.steps=150", "train.checkpoint_every=2", "train.log_every=3"]
     options += [
         "constraints.domain_adversary={at_most = 0.0, hidden_dim = 8}",
         "schedule={name = 'plateau', every = 15, patience = 0}",
     ]
-    pace = 8 / metrics_of(train(*options, "output=unbroken")["run"]["folder"])[-1]["images_per_second"]
+    train(*options, "output=unbroken")
+    pace = 8 / max(line["images_per_second"] for line in metrics_of("unbroken"))
     chance = random.Random(0)
     for kill in range(20):
         reached, process = max(checkpoints(), default=0), launch(*options)
@@ -105,11 +108,11 @@ def test_twenty_kills_at_random_moments_change_nothing(train, launch):
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-    assert 30 <= max(checkpoints()) < 90
+    assert 30 <= max(checkpoints()) < 150
     train(*options)
     assert same_weights("run", "unbroken")
     assert untimed("run") == untimed("unbroken")
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000000090"]
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000000150"]
 
 
 @pytest.mark.parametrize(
@@ -187,3 +190,11 @@ def test_a_failing_evaluator_does_not_cost_the_training(train, monkeypatch, caps
     assert Path("run/encoder/model.safetensors").exists()
     monkeypatch.setattr(Trainer, "step", None)
     assert train("evaluators.knn=false", "evaluators.rankme={}")["rankme"]["rank"] > 1
+
+
+def test_a_checkpoint_runs_no_code(train, monkeypatch):
+    interrupt(train, monkeypatch, *OWN_STATE)
+    torch.save(Trap(), "run/checkpoints/step-000000005/optimizer.bin")
+    with pytest.raises(UserError, match="cannot resume from"):
+        train(*OWN_STATE)
+    assert not Path("owned").exists()

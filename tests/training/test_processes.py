@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import debug_launcher
 from collection import PRELAX, metrics_of, numbers_in, same_weights, write_numbered_shards
 from safetensors.torch import load_file
 
@@ -18,11 +19,11 @@ from ssltk.data.skipping import Skipped
 from ssltk.data.streamed import StreamedFeed
 from ssltk.errors import Interrupted
 from ssltk.testing.processes import in_two_processes
+from ssltk.training.precision import accelerating
 from ssltk.training.trainer import Trainer
 
 NO_BATCH_NORM = [
     "encoder.model=test_convnext",
-    "encoder.args=false",
     "views.size=32",
     "optimizer={name = 'momentum', lr = 0.01}",
 ]
@@ -87,3 +88,14 @@ def test_both_processes_hear_of_a_mistake_that_only_the_main_one_meets(train):
 
     Path("file").touch()
     assert in_two_processes(refused) == ["cannot write to file/run: Not a directory."] * 2
+
+
+def test_cpu_processes_that_accelerate_itself_joins_have_one_main_process(monkeypatch):
+    def join():
+        with accelerating("fp32") as (accelerator, _):
+            facts = accelerator.num_processes, accelerator.is_main_process, os.environ["LOCAL_WORLD_SIZE"]
+            Path(f"rank-{accelerator.process_index}").write_text(repr(facts))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    debug_launcher(join)
+    assert [Path(f"rank-{rank}").read_text() for rank in (0, 1)] == ["(2, True, '2')", "(2, False, '2')"]
