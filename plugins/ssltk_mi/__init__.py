@@ -17,12 +17,13 @@ class MutualInformation(ssltk.Constraint):
     """Within each domain, a critic must tell whether features and a feature map come from the same image.
 
     `layer` names the map: by default conv4 if there is one, and otherwise the last stage but one. It is average-pooled
-    to at most `grid` x `grid` places, as are a ViT's tokens to `grid`² runs. `projection_dim` projects the features
-    first. Each of `views`, by default those of x1's size, is treated separately. The loss has a part for each domain,
-    and so has the measure: the estimate, shifted so that 0 means no information. nce costs the square of the batch.
+    to at most `grid` x `grid` places, as are a ViT's tokens to `grid`² runs, and `detach_map` keeps gradients from it.
+    `projection_dim` projects the features first. Each of `views`, by default those of x1's size, is treated
+    separately. The loss has a part for each domain, and so has the measure: the estimate, shifted so that 0 means no
+    information. jsd's cost is linear in the batch, and nce's is its square.
     """
 
-    default_weight = 0.1
+    default_weight = 0.01  # The paper's 0.1 to 1 swamp the pretext task in all but very long runs.
 
     def __init__(
         self,
