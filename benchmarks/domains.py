@@ -1,6 +1,7 @@
 """What the two multi-domain constraints do to the shipped recipes, against pooling, on the sample and on PACS."""
 
 import argparse
+import re
 from pathlib import Path
 from statistics import fmean
 
@@ -18,6 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pacs", type=Path, help="holds train/ and val/, as DOMAIN/CLASS/image")
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--jobs", type=int, default=1, help="how many runs share the cores")
     parser.add_argument("--output", type=Path, default=Path("runs/domains"))
     arguments = parser.parse_args()
@@ -31,6 +33,8 @@ def main() -> None:
     rows["rotnet_mi", "PACS", "at most 0.2"] = [*sets["PACS"], f"{ADVERSARY}.at_most=0.2"]
     for recipe in ("rotnet_mi", "aet_mi", "byol_mi"):
         rows[recipe, "sample", "pooled"], rows[recipe, "sample", "as shipped"] = POOLED, []
+
+    rows = {row: changes for row, changes in rows.items() if re.search(arguments.only, " ".join(row))}
 
     def folder(row: tuple[str, ...], seed: int) -> Path:
         return arguments.output / "-".join([*row, str(seed)]).replace(",", "").replace(" ", "-")

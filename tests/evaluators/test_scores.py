@@ -39,7 +39,7 @@ def converged(cost):
 
 def standardised(train=TRAIN, val=VAL):
     scaler = StandardScaler().fit(train.vectors.numpy())
-    return scaler.transform(train.vectors.numpy()), scaler.transform(val.vectors.numpy())
+    return [scaler.transform(part.vectors.double().numpy()) for part in (train, val)]
 
 
 def test_knn_equals_scikit_learns_however_the_bank_is_cut(monkeypatch):
