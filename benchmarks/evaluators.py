@@ -7,9 +7,6 @@ import warnings
 
 import torch
 from measuring import machine, table
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from ssltk import Context, Features, hardware
 from ssltk.data.opening import open_source
@@ -26,6 +23,9 @@ COSTS = (1e-3, 1e-2, 1e-1, 1.0)
 
 def tuned_logistic_regression(train: Features, val: Features) -> float:
     """The same protocol as ours: choose on a tenth of the training set, and fit again on all of it."""
+    from sklearn.linear_model import LogisticRegression  # Imported here, to keep it out of knn's memory.
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
 
     def score(fitting: Features, scored: Features, cost: float) -> float:
         model = make_pipeline(StandardScaler(), LogisticRegression(C=cost))

@@ -57,9 +57,12 @@ class Skipped:
 
 
 def readable(
-    records: Iterable[Record], read: Callable[[Record], Result], skipped: Skipped, threads: int
+    records: Iterable[Record], read: Callable[[Record], Result], skipped: Skipped, threads: int, ahead: bool = True
 ) -> Iterator[tuple[Record, Result]]:
-    """`read` each record on a few threads, in order, holding only a few chunks in memory."""
+    """`read` each record on a few threads, in order, holding only a few chunks in memory.
+
+    Without `ahead`, nothing is read while the caller works, which suits a caller that needs every core itself.
+    """
     tally = Skipped(skipped.max_share)  # Each set answers for its own share.
     tally.reasons = skipped.reasons
 
@@ -86,8 +89,11 @@ def readable(
             # Tiny images are decoded mostly in Python, where threads only contend for the interpreter.
             tiny = size < _SMALL_BYTES * len(chunk)
             pending.append((chunk, None if tiny else pool.submit(attempt, chunk)))
-            if len(pending) > threads:
+            if ahead and len(pending) > threads:
                 yield from finish(*pending.popleft())
+            elif not ahead and len(pending) == threads:
+                yield from [pair for item in pending for pair in finish(*item)]
+                pending.clear()
         while pending:
             yield from finish(*pending.popleft())
     tally.check()

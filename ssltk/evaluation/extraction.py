@@ -22,9 +22,11 @@ from ssltk.contracts.encoder import Encoder, Framing
 from ssltk.data.decoding import decode
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped, readable
+from ssltk.evaluation.folding import folded
+from ssltk.hardware import best_device
 from ssltk.views.geometric import Crop, Flip
 
-PIXELS_AT_ONCE = 400_000
+PIXELS_AT_ONCE = 8 * 224**2
 THUMBNAIL = 72
 Framed = tuple[Record, Tensor]
 
@@ -64,7 +66,8 @@ class Extracted:
 def frame(records: Iterable[Record], framing: Framing, skipped: Skipped) -> Iterator[Framed]:
     # A JPEG is reduced while decoding only as far as leaves the resize to decide the pixels.
     side = max(2 * framing.side, 512)
-    return readable(records, lambda x: framing(decode(x.content, side)), skipped, torch.get_num_threads())
+    ahead = best_device().type != "cpu"
+    return readable(records, lambda x: framing(decode(x.content, side)), skipped, torch.get_num_threads(), ahead)
 
 
 @torch.no_grad()
@@ -85,11 +88,11 @@ def extract(
     with nullcontext(lambda count: None) if quiet else console.progress("features", total) as advance:
         for records, pixels in _batches(iter(images), 16 if device.type == "cuda" else 1):
             versions = _with_copies(pixels.to(device), copies, generator)
+            if not result.records:
+                encoders = [folded(encoder, versions[0]) for encoder in encoders]
             for number, encoder in enumerate(encoders):
-                outputs = [encoder(version) for version in versions]
-                for tap in taps:
-                    stacked = torch.stack([tap.vectors(layers) for layers in outputs], dim=1)
-                    buffers[number, tap] += stacked.cpu().numpy().tobytes()
+                for tap, vectors in _tapped(encoder, versions, taps).items():
+                    buffers[number, tap] += vectors.cpu().numpy().tobytes()
             reservoir.offer(pixels, len(result.records))
             result.records += [replace(x, content=b"") if isinstance(x.content, bytes) else x for x in records]
             advance(len(records))
@@ -99,6 +102,11 @@ def extract(
     }
     result.thumbnails = dict(sorted(reservoir.kept, key=lambda item: item[0]))
     return result
+
+
+def _tapped(encoder: Encoder, versions: list[Tensor], taps: Iterable[Tap]) -> dict[Tap, Tensor]:
+    pooled = [{tap: tap.vectors(layers) for tap in taps} for layers in map(encoder, versions)]
+    return {tap: torch.stack([vectors[tap] for vectors in pooled], dim=1) for tap in taps}
 
 
 def _batches(images: Iterator[Framed], scale: int) -> Iterator[tuple[list[Record], Tensor]]:

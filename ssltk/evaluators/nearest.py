@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-QUERIES_AT_ONCE, ROWS_AT_ONCE = 1024, 16_384
+QUERIES_AT_ONCE, ROWS_AT_ONCE = 1024, 4096
 
 
 def cosines(bank: Tensor, queries: Tensor) -> Tensor:

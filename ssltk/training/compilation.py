@@ -10,8 +10,9 @@ from ssltk.errors import OptionError
 from ssltk.recipe import settings
 from ssltk.training.assembly import Method
 
-# Pixels through the encoder, times its parameters, from which a run lasts many times longer than its compilation.
-WORTHWHILE = {"cpu": 2e15, "cuda": 2e16}
+# Pixels through the encoder, times its parameters, from which compiling is expected to pay. On two cores it takes a
+# minute and saves 2% of a ResNet-18 step, and this much work takes three hours. The GPU's figure is an estimate.
+WORTHWHILE = {"cpu": 2e16, "cuda": 2e17}
 
 
 def should_compile(train: settings.Train, method: Method, device: torch.device, images: int) -> bool:

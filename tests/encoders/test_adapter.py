@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import ssltk
 from ssltk.encoders.adapter import TimmEncoder
+from ssltk.evaluation.folding import folded
 from ssltk.training.assembly import measure_layers
 from ssltk.training.trainer import synchronise_batch_norm
 
@@ -126,3 +127,12 @@ def test_convolutions_behind_a_zeroed_batch_norm_still_train(finished):
     start, end = (load_file(finished / folder / "model.safetensors") for folder in ("start", "encoder"))
     assert not start["layer1.0.bn2.weight"].any()
     assert not end["layer1.0.conv1.weight"].equal(start["layer1.0.conv1.weight"])
+
+
+@pytest.mark.parametrize(("layers", "folds"), [((), True), (("conv1",), False)])
+def test_batch_norm_is_folded_for_inference_unless_a_layer_would_change(layers, folds):
+    encoder, pixels = build(model="resnet18", args={"channels": [8] * 4}, layers=layers), torch.rand(4, 3, 32, 32)
+    encoder(pixels)  # So that the statistics are not the identity's.
+    fast = folded(encoder.eval(), pixels)
+    assert (fast.model.conv1.bias is not None, encoder.model.conv1.bias) == (folds, None)
+    torch.testing.assert_close(fast(pixels), encoder(pixels), atol=1e-5, rtol=1e-4)
