@@ -11,9 +11,10 @@ from ssltk.contracts.context import Names
 from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.training.assembly import assemble
+from ssltk.training.placement import place
 from ssltk.training.precision import DTYPES, accelerating
 from ssltk.training.rehearsal import made_up_batch, rehearse
-from ssltk.training.trainer import Trainer, place
+from ssltk.training.trainer import Trainer
 
 
 def step(trainer: Trainer, batch: Batch) -> float:

@@ -14,7 +14,7 @@ from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 from ssltk.runs import RunFolder
 from ssltk.training.assembly import measure_layers
-from ssltk.training.trainer import to_channels_last
+from ssltk.training.placement import to_channels_last
 
 CHANGEABLE = ("data", "evaluation", "evaluators", "encoder.layers", "views.size", "train.threads", "plugins", "output")
 FOR_TIMM_MODELS: Table = {"knn": {}, "linear": {}, "rankme": {}}

@@ -22,9 +22,9 @@ from ssltk.runs import RunFolder
 from ssltk.training import trackers
 from ssltk.training.assembly import assemble
 from ssltk.training.optimizer import build_optimizer
+from ssltk.training.placement import place
 from ssltk.training.precision import DTYPES, accelerating
 from ssltk.training.rehearsal import rehearse
-from ssltk.training.trainer import place
 
 
 def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:

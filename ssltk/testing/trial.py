@@ -22,9 +22,10 @@ from ssltk.recipe.reading import Draft
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import KINDS, Registry
 from ssltk.training.assembly import Method, assemble
+from ssltk.training.placement import place
 from ssltk.training.precision import forget_state
 from ssltk.training.rehearsal import made_up_batch, rehearse
-from ssltk.training.trainer import Trainer, place
+from ssltk.training.trainer import Trainer
 
 SUBJECT = "subject"
 SIZE, IMAGES, STEPS = 32, 16, 4

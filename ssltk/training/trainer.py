@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
-from timm.layers import convert_sync_batchnorm
-from torch import Tensor, nn
+from torch import Tensor
 
 from ssltk import distributed
 from ssltk.contracts.batch import Batch
@@ -16,28 +15,8 @@ from ssltk.recipe.resolved import Recipe
 from ssltk.seeds import derive
 from ssltk.training.assembly import Method
 from ssltk.training.optimizer import Schedule, build_optimizer
+from ssltk.training.placement import synchronise_batch_norm
 from ssltk.training.stopwatch import Stopwatch
-
-
-def place(method: Method, device: torch.device, dtype: torch.dtype) -> None:
-    method.views.to(device)
-    method.objective.to(device)
-    method.objective.wiring.dtype = dtype
-    to_channels_last(method.objective)
-
-
-def to_channels_last(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def synchronise_batch_norm(model: nn.Module) -> None:
-    """torch's own conversion drops the activation that timm fuses into some norms, and both drop a layer's tap."""
-    taps = {name: module._forward_hooks for name, module in model.named_modules()}
-    convert_sync_batchnorm(model)
-    for name, module in model.named_modules():
-        module._forward_hooks = taps.get(name, module._forward_hooks)
 
 
 class Trainer:

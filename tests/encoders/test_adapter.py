@@ -14,7 +14,7 @@ import ssltk
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.evaluation.folding import folded
 from ssltk.training.assembly import measure_layers
-from ssltk.training.trainer import synchronise_batch_norm
+from ssltk.training.placement import synchronise_batch_norm
 
 FAMILIES = {
     "resnet": "test_resnet",

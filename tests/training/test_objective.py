@@ -116,3 +116,14 @@ def test_a_run_ends_at_a_bound_that_it_would_otherwise_break(train, tmp_path):
     assert fmean(line["energy"] for line in metrics_of("free")[-5:]) > 3
     # (x - 2)² + lambda x² is least at x = 2 / (1 + lambda), which is 1 when lambda is 1.
     assert (bound["measure"], bound["multiplier"]) == pytest.approx((1.0, 1.0), rel=0.1)
+
+
+def test_bf16_gradients_are_right_where_a_map_is_smaller_than_the_stride():
+    conv = trial({}, torch.bfloat16).rehearsed().objective.encoder.stages[1][0]
+    maps = torch.randn(60, 8, 1, 1)
+    expected = torch.autograd.grad(conv(maps).square().sum(), conv.weight)
+    for _ in range(5):
+        torch.full((4096,), torch.nan)  # What uninitialised memory may hold.
+        with torch.autocast("cpu"):
+            output = conv(maps)
+        torch.testing.assert_close(torch.autograd.grad(output.float().square().sum(), conv.weight), expected)

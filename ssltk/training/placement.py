@@ -1,0 +1,42 @@
+"""Fit a method to its device, its precision and its number of processes."""
+
+from functools import partial
+
+import torch
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+
+from ssltk.training.assembly import Method
+
+
+def place(method: Method, device: torch.device, dtype: torch.dtype) -> None:
+    method.views.to(device)
+    method.objective.to(device)
+    method.objective.wiring.dtype = dtype
+    to_channels_last(method.objective)
+    if device.type == "cpu" and dtype != torch.float32:
+        for module in method.objective.modules():
+            if isinstance(module, nn.Conv2d) and max(module.stride) > 1:
+                module.forward = partial(_convolve_safely, module)  # type: ignore[method-assign]
+
+
+def to_channels_last(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def synchronise_batch_norm(model: nn.Module) -> None:
+    """torch's own conversion drops the activation that timm fuses into some norms, and both drop a layer's tap."""
+    taps = {name: module._forward_hooks for name, module in model.named_modules()}
+    convert_sync_batchnorm(model)
+    for name, module in model.named_modules():
+        module._forward_hooks = taps.get(name, module._forward_hooks)
+
+
+def _convolve_safely(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """In bf16, oneDNN gives garbage as the weight's gradient when the input is smaller than the stride."""
+    if min(x.shape[-2:]) >= max(conv.stride):
+        return type(conv).forward(conv, x)
+    with torch.autocast("cpu", enabled=False):
+        return type(conv).forward(conv, x.float()).to(x.dtype)
