@@ -36,7 +36,9 @@ def blocks(name, language):
 
 
 @pytest.mark.parametrize(
-    ("name", "code"), zip(USES, blocks("plugins.md", "python") + blocks("hooks.md", "python"), strict=True), ids=USES
+    ("name", "code"),
+    list(zip(USES, blocks("plugins.md", "python") + blocks("hooks.md", "python"), strict=True)),
+    ids=USES,
 )
 def test_an_example_plugin_conforms_and_trains(train, name, code):
     Path("idea.py").write_text(code)

@@ -54,7 +54,7 @@ def test_knn_equals_scikit_learns_however_the_bank_is_cut(monkeypatch):
 
 def test_linear_is_within_a_point_of_tuned_logistic_regression():
     train, val = standardised()
-    theirs = max(converged(cost).fit(train, TRAIN.labels).score(val, VAL.labels) for cost in (1, 100, 1e4))
+    theirs = max(converged(cost).fit(train, TRAIN.labels).score(val, VAL.labels.numpy()) for cost in (1, 100, 1e4))
     scores = linear.Linear(None).score(TRAIN, VAL)
     assert scores["top1"] == pytest.approx(theirs, abs=0.01)
     assert scores["top1"] < scores["top5"] <= 1
@@ -74,7 +74,7 @@ def test_svm_fits_each_domain_alone_and_averages_them():
     for domain in (0, 1):
         train, val = TRAIN.take(TRAIN.domains == domain), VAL.take(VAL.domains == domain)
         fitting, scored = standardised(train, val)
-        expected.append(LinearSVC(C=0.1).fit(fitting, train.labels).score(scored, val.labels))
+        expected.append(LinearSVC(C=0.1).fit(fitting, train.labels).score(scored, val.labels.numpy()))
     scores = svm.Svm(None, costs=(0.1,)).score(TRAIN, VAL)
     assert [part["top1"] for part in scores["domains"].values()] == pytest.approx(expected)
     assert scores["top1"] == pytest.approx(np.mean(expected))
@@ -83,7 +83,9 @@ def test_svm_fits_each_domain_alone_and_averages_them():
 def test_the_domain_probe_is_a_fresh_classifier_beside_chance():
     train, val = standardised()
     scores = domain_probe.DomainProbe(None).score(TRAIN, VAL)
-    assert scores["top1"] == pytest.approx(converged(1e4).fit(train, TRAIN.domains).score(val, VAL.domains), abs=0.01)
+    assert scores["top1"] == pytest.approx(
+        converged(1e4).fit(train, TRAIN.domains).score(val, VAL.domains.numpy()), abs=0.01
+    )
     assert scores["chance"] == pytest.approx((VAL.domains == 0).double().mean())
 
 

@@ -76,10 +76,11 @@ def test_muon_avoids_bf16_on_a_cpu_that_lacks_it(monkeypatch):
     muon = sys.modules["timm.optim.muon"]
     monkeypatch.setattr(muon, "zeropower_via_newtonschulz", muon.zeropower_via_newtonschulz)
     monkeypatch.setattr(optimizer, "cpu_has_bf16", lambda: False)
-    with trial(name="muon").trainer() as trainer, torch.profiler.profile(record_shapes=True) as profile:
+    kinds, addmm = set(), torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *x, **options: (kinds.add(x[0].dtype), addmm(*x, **options))[1])
+    with trial(name="muon").trainer() as trainer:
         advance(trainer, 1)
-    kinds = {kind for event in profile.events() if event.name == "aten::addmm" for kind in event.input_dtypes}
-    assert "float" in kinds and not any("BFloat16" in kind for kind in kinds)
+    assert kinds == {torch.float32}
 
 
 @pytest.mark.parametrize(
