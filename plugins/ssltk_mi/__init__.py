@@ -23,7 +23,7 @@ class MutualInformation(ssltk.Constraint):
     information. jsd's cost is linear in the batch, and nce's is its square.
     """
 
-    default_weight = 0.01  # The paper's 0.1 to 1 swamp the pretext task in all but very long runs.
+    default_weight = 0.01  # The paper's 0.1 to 1 can swamp the pretext task in a short run.
 
     def __init__(
         self,

@@ -27,6 +27,8 @@ class Weighted(nn.Module):
         return self.weight(progress).clamp(min=1e-12) if self.has_critic else self.weight(progress)
 
     def unweight_gradients(self, progress: Tensor) -> None:
+        if not self.has_critic:
+            return
         groups = [group for group in self.criterion.parameter_groups() if group.get("unweighted")]
         if gradients := [x.grad for group in groups for x in group["params"] if x.grad is not None]:
             torch._foreach_div_(gradients, self.factor(progress).mean())
