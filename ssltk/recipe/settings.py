@@ -42,6 +42,11 @@ class Schedule:
     head_warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
     every: PositiveInt | None = None
     patience: NonNegativeInt = 3
+    resolution: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1)] = (1.0,)
+
+    def __post_init__(self) -> None:
+        if self.resolution[-1] != 1:
+            raise UserError("resolution must end in 1.0, since the encoder is scored and exported at the full size.")
 
 
 @dataclass(frozen=True, kw_only=True)

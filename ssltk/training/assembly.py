@@ -11,6 +11,7 @@ from ssltk.errors import OptionError
 from ssltk.recipe.resolved import Recipe
 from ssltk.seeds import derive
 from ssltk.training.objective import Objective, Weighted
+from ssltk.training.resolution import reduced_side
 
 RESERVED = ("step", "loss", "lr", "spread", "images_per_second", "data_wait", "validation_loss", "monitor")
 
@@ -20,6 +21,7 @@ class Method:
     views: ViewGenerator
     objective: Objective
     context: Context
+    resolution: tuple[float, ...] = (1.0,)
 
 
 def assemble(recipe: Recipe, inventory: Inventory) -> Method:
@@ -33,7 +35,9 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
     context = replace(context, views=views.sizes, layouts=views.layouts, size=next(iter(views.sizes.values())))
 
     torch.manual_seed(derive(seed, "encoder"))
-    encoder = recipe.encoder.build(context)
+    resolution = recipe.schedule.resolution
+    smaller = {f"{name} at {x}": reduced_side(side, x) for x in resolution if x < 1 for name, side in views.sizes.items()}
+    encoder = recipe.encoder.build(replace(context, views=views.sizes | smaller))
     context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size))
 
     terms: list[Weighted] = []
@@ -43,7 +47,7 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
         torch.manual_seed(derive(seed, choice.key))
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
         context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
-    return Method(views, Objective(encoder, terms, views.groups, len(inventory.domains)), context)
+    return Method(views, Objective(encoder, terms, views.groups, len(inventory.domains)), context, resolution)
 
 
 @torch.no_grad()

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ssltk.contracts.batch import Batch
+from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Term
 from ssltk.errors import OptionError, UserError, under
 from ssltk.training.assembly import Method
 from ssltk.training.objective import Weighted
+from ssltk.training.resolution import reduced, reduced_side
 
 IMAGES = 13
 """An unlikely number of parts, so that a loss left as one value for each image is noticed."""
@@ -58,11 +59,25 @@ def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:
         for weighted in objective.terms:
             with under(weighted.key):
                 weighted.criterion.after_step(step)
+    for share in set(method.resolution) - {1}:
+        _try_reduced(method, reduced(views, share), batch, share)
     objective.zero_grad()
     objective.load_state_dict(before, strict=False)
     for weighted, loss in zip(objective.terms, losses, strict=True):
         weighted.weight.fit(loss.shape)
     return Findings(step.read_labels)
+
+
+@torch.no_grad()
+def _try_reduced(method: Method, views: dict[str, View], batch: Batch, share: float) -> None:
+    step = Step(method.objective.wiring, views, batch.labels, batch.domains, batch.labels.new_zeros((), dtype=torch.float))
+    for weighted in method.objective.terms:
+        try:
+            weighted(step)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            side = reduced_side(method.context.size, share)
+            problem = f"{share} makes views of {side} px, which {weighted.name} or the encoder cannot take ({error})."
+            raise OptionError("schedule.resolution", problem) from None
 
 
 def _check_views(views: dict, method: Method, count: int) -> None:

@@ -16,6 +16,7 @@ from ssltk.seeds import derive
 from ssltk.training.assembly import Method
 from ssltk.training.optimizer import Schedule, build_optimizer
 from ssltk.training.placement import synchronise_batch_norm
+from ssltk.training.resolution import reduced, share_at
 from ssltk.training.stopwatch import Stopwatch
 
 
@@ -23,6 +24,7 @@ class Trainer:
     def __init__(self, method: Method, recipe: Recipe, accelerator: Accelerator, steps: int, compiled: bool) -> None:
         self.views, self.objective, self.accelerator = method.views, method.objective, accelerator
         self.seed, self.clip_norm, self.steps, self.done = recipe.train.seed, recipe.optimizer.clip_norm, steps, 0
+        self.resolution = method.resolution
         if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
             synchronise_batch_norm(self.objective)
         optimizer = build_optimizer(self.objective, recipe.optimizer_name, recipe.optimizer)
@@ -42,6 +44,7 @@ class Trainer:
         with timed("views"):
             batch = batch.to(device)
             views = self.views(batch, torch.Generator().manual_seed(derive(self.seed, "views", self.done)))
+            views = reduced(views, share_at(self.resolution, self.done, self.steps))
         progress = torch.tensor(self.done / self.steps)
         progress_there = progress.to(device, non_blocking=True)
         outcome = self.model(views, batch.labels, batch.domains, progress_there)
