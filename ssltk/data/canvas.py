@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from einops import rearrange
-from PIL import Image
 
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
@@ -19,9 +18,14 @@ def stretch(record: Record, canvas: int) -> Stretched:
     """The canvas's RGB bytes, and the image's true aspect."""
     image = decode(record.content, canvas)
     aspect = image.width / image.height
-    if image.size != (canvas, canvas):
-        image = image.resize((canvas, canvas), Image.Resampling.BILINEAR, reducing_gap=3)
-    return image.tobytes(), aspect
+    if image.size == (canvas, canvas):
+        return image.tobytes(), aspect
+    if max(factors := [max(side // (3 * canvas), 1) for side in image.size]) > 1:
+        image = image.reduce((factors[0], factors[1]))  # Averaging whole blocks first is cheap, and saves memory.
+    # torch's resize of bytes is Pillow's own algorithm, vectorised, and about three times as fast.
+    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(pixels, canvas, mode="bilinear", antialias=True)
+    return resized.permute(0, 2, 3, 1).numpy().tobytes(), aspect
 
 
 def collate(images: Iterable[tuple[Record, Stretched]], canvas: int, names: Inventory) -> Batch:

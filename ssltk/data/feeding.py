@@ -2,7 +2,9 @@
 
 import math
 
-from ssltk import console, distributed
+import torch
+
+from ssltk import console, distributed, hardware
 from ssltk.data.cached import CachedFeed
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
@@ -20,7 +22,7 @@ def choose_canvas(source: Source, data: settings.Data, largest_view: int) -> int
 
 
 def open_feed(
-    source: Source, data: settings.Data, train: settings.Train, canvas: int, workers: int, skipped: Skipped
+    source: Source, data: settings.Data, train: settings.Train, canvas: int, device: torch.device, skipped: Skipped
 ) -> Feed:
     balanced = data.balance_domains and bool(source.domains)
     if data.balance_domains and not balanced:
@@ -31,11 +33,19 @@ def open_feed(
     with under("data.train"):
         fits = data.cache == "auto" and source.estimated_count() * 3 * canvas**2 <= data.cache_gb * 1e9
         if fits or data.cache is True:
-            return CachedFeed(source, canvas, balanced, train.seed, skipped)
-        if not train.steps:
-            source.census  # noqa: B018 - epochs need the count
-        workers = workers if data.workers is None else data.workers
-        return StreamedFeed(source, canvas, balanced, train.seed, skipped, workers, data.shuffle)
+            feed: Feed = CachedFeed(source, canvas, balanced, train.seed, skipped)
+        else:
+            if not train.steps:
+                source.census  # noqa: B018 - epochs need the count
+            workers = _workers(device) if data.workers is None else data.workers
+            feed = StreamedFeed(source, canvas, balanced, train.seed, skipped, workers, data.shuffle)
+    feed.keep_on(device)
+    return feed
+
+
+def _workers(device: torch.device) -> int:
+    cores = hardware.cores_per_process()
+    return cores // 4 if device.type == "cpu" else min(max(cores - 1, 1), 16)
 
 
 def choose_batch_size(feed: Feed, asked: int) -> int:

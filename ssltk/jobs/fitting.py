@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
-from ssltk import console, distributed, hardware
+from ssltk import console, distributed
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Names
 from ssltk.data import feeding
@@ -94,10 +94,9 @@ def sample_batch(plan: Plan, source: Source, count: int) -> Batch:
 
 
 def _open_feed(plan: Plan, counters: dict[str, Any]) -> feeding.Feed:
-    cores, device = hardware.cores_per_process(), plan.accelerator.device
-    workers = cores // 4 if device.type == "cpu" else min(max(cores - 1, 1), 16)
+    device = plan.accelerator.device
     try:
-        feed = feeding.open_feed(plan.source, plan.recipe.data, plan.recipe.train, plan.canvas, workers, plan.skipped)
+        feed = feeding.open_feed(plan.source, plan.recipe.data, plan.recipe.train, plan.canvas, device, plan.skipped)
     except UserError:
         if plan.skipped.reasons and plan.accelerator.is_main_process:
             plan.folder.write_recipe(plan.recipe)
@@ -108,7 +107,6 @@ def _open_feed(plan: Plan, counters: dict[str, Any]) -> feeding.Feed:
             f"data.train has changed since {plan.folder} was saved at step {counters['step']:,}. "
             "Restore the data to resume, or set another output=DIR to start again."
         )
-    feed.keep_on(device)
     return feed
 
 

@@ -36,7 +36,9 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
 
     torch.manual_seed(derive(seed, "encoder"))
     resolution = recipe.schedule.resolution
-    smaller = {f"{name} at {x}": reduced_side(side, x) for x in resolution if x < 1 for name, side in views.sizes.items()}
+    smaller = {
+        f"{name} at {x}": reduced_side(side, x) for x in resolution if x < 1 for name, side in views.sizes.items()
+    }
     encoder = recipe.encoder.build(replace(context, views=views.sizes | smaller))
     context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size))
 

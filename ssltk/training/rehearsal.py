@@ -70,7 +70,8 @@ def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:
 
 @torch.no_grad()
 def _try_reduced(method: Method, views: dict[str, View], batch: Batch, share: float) -> None:
-    step = Step(method.objective.wiring, views, batch.labels, batch.domains, batch.labels.new_zeros((), dtype=torch.float))
+    progress = torch.zeros((), device=batch.labels.device)
+    step = Step(method.objective.wiring, views, batch.labels, batch.domains, progress)
     for weighted in method.objective.terms:
         try:
             weighted(step)

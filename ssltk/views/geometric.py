@@ -4,18 +4,22 @@ import math
 from typing import Annotated
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from ssltk.contracts.batch import Batch, Continuous, Discrete
 from ssltk.contracts.context import Context
-from ssltk.contracts.views import Augmentation
+from ssltk.contracts.views import Augmentation, to_floats
 from ssltk.errors import UserError
 from ssltk.recipe.options import Share
-from ssltk.views.drawing import Interval, coin, uniform, where_applied
+from ssltk.views.drawing import Interval, coin, uniform
+from ssltk.views.selecting import where_applied
 from ssltk.views.separable import filter_axes, resampling
 
 ATTEMPTS = 10
+LARGE_CANVAS = 64
+"""From this side up, a CPU resizes bytes image by image faster than it multiplies the batch's matrices."""
 
 
 class _Cutting(Augmentation):
@@ -29,10 +33,22 @@ class _Cutting(Augmentation):
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
         height, width = pixels.shape[-2:]
-        x, y, w, h = parameters["box"].unbind(1)
-        vertical = resampling(((y - h / 2) * height).round(), (h * height).round(), height, self.size)
-        horizontal = resampling(((x - w / 2) * width).round(), (w * width).round(), width, self.size)
+        left, top, wide, tall = self._in_pixels(parameters["box"], pixels).unbind(1)
+        vertical, horizontal = resampling(top, tall, height, self.size), resampling(left, wide, width, self.size)
         return filter_axes(pixels, vertical, horizontal).clamp_(0, 1)
+
+    def _apply_to_bytes(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        if not pixels.is_cpu or pixels.shape[-1] < LARGE_CANVAS:
+            return super()._apply_to_bytes(pixels, parameters)
+        boxes = self._in_pixels(parameters["box"], pixels).int().tolist()
+        crops = (pixels[row : row + 1, :, y : y + h, x : x + w] for row, (x, y, w, h) in enumerate(boxes))
+        return to_floats(torch.cat([F.interpolate(crop, self.size, mode="bilinear", antialias=True) for crop in crops]))
+
+    @staticmethod
+    def _in_pixels(box: Tensor, pixels: Tensor) -> Tensor:
+        """Left, top, width and height."""
+        (x, y, w, h), (height, width) = box.unbind(1), pixels.shape[-2:]
+        return torch.stack([(x - w / 2) * width, (y - h / 2) * height, w * width, h * height], dim=1).round()
 
     @staticmethod
     def _box(batch: Batch, extent: Tensor, placement: Tensor) -> Tensor:
@@ -93,7 +109,7 @@ class Flip(Augmentation):
         return {"applied": coin(self.p, len(batch), generator)}
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        return where_applied(parameters["applied"], pixels.flip(-1), pixels)
+        return where_applied(parameters["applied"], lambda chosen: chosen.flip(-1), pixels)
 
 
 class QuarterTurn(Augmentation):
@@ -106,5 +122,5 @@ class QuarterTurn(Augmentation):
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
         turns = parameters["turns"]
-        pixels = where_applied(turns % 2, pixels.rot90(1, (-2, -1)).contiguous(), pixels)
-        return where_applied(turns // 2, pixels.flip(-2, -1), pixels)
+        pixels = where_applied(turns % 2, lambda chosen: chosen.rot90(1, (-2, -1)).contiguous(), pixels)
+        return where_applied(turns // 2, lambda chosen: chosen.flip(-2, -1), pixels)

@@ -12,8 +12,9 @@ from ssltk.contracts.context import Context
 from ssltk.contracts.views import Augmentation
 from ssltk.errors import UserError
 from ssltk.recipe.options import Share
-from ssltk.views.drawing import Interval, coin, per_image, uniform, where_applied
-from ssltk.views.separable import blurring, filter_axes
+from ssltk.views.drawing import Interval, coin, uniform
+from ssltk.views.selecting import per_image, where_applied, where_needed
+from ssltk.views.separable import blurred
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
@@ -70,7 +71,9 @@ class ColorJitter(_Sometimes):
         return {"applied": applied, "offsets": offsets, "amounts": offsets * strengths, "order": order}
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        order, amounts = parameters["order"], parameters["amounts"]
+        return where_needed(parameters["applied"], self._jitter, pixels, parameters["order"], parameters["amounts"])
+
+    def _jitter(self, pixels: Tensor, order: Tensor, amounts: Tensor) -> Tensor:
         hue_at = (order == HUE).int().argmax(1, keepdim=True)
         blends = torch.where(torch.arange(3, device=order.device) < hue_at, order[:, :3], order[:, 1:])
         # The other three changes are one formula, so each image can take its own at each of three rounds. The rounds
@@ -84,13 +87,17 @@ class ColorJitter(_Sometimes):
 
 
 def _blend_rounds(pixels: Tensor, changes: Tensor, amounts: Tensor) -> Tensor:
-    """Move away from black (brightness), from the mean grey (contrast) or from each pixel's grey (saturation)."""
     for change, amount in zip(changes.T, amounts.T, strict=True):
-        grey = luma(pixels)
-        mean = grey.mean((1, 2, 3), keepdim=True) * per_image(amount * (change == CONTRAST))
-        shift = grey.mul_(per_image(-amount * (change == SATURATION))).sub_(mean)
-        pixels = (pixels * per_image(1 + amount)).add_(shift).clamp_(0, 1)
+        pixels = where_needed(amount, _blend, pixels, change, amount)
     return pixels
+
+
+def _blend(pixels: Tensor, change: Tensor, amount: Tensor) -> Tensor:
+    """Move away from black (brightness), from the mean grey (contrast) or from each pixel's grey (saturation)."""
+    grey = luma(pixels)
+    mean = grey.mean((1, 2, 3), keepdim=True) * per_image(amount * (change == CONTRAST))
+    shift = grey.mul_(per_image(-amount * (change == SATURATION))).sub_(mean)
+    return torch.addcmul(shift, pixels, per_image(1 + amount)).clamp_(0, 1)
 
 
 class Grayscale(_Sometimes):
@@ -101,7 +108,7 @@ class Grayscale(_Sometimes):
         self.p = p
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        return where_applied(parameters["applied"], luma(pixels), pixels)
+        return where_applied(parameters["applied"], lambda chosen: luma(chosen).repeat(1, 3, 1, 1), pixels)
 
 
 class Solarize(_Sometimes):
@@ -114,8 +121,10 @@ class Solarize(_Sometimes):
         self.p, self.threshold = p, threshold
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        thresholds = per_image(torch.where(parameters["applied"] == 1, self.threshold, 2.0))
-        return pixels.clone().ge_(thresholds).sub_(pixels).abs_()
+        return where_applied(parameters["applied"], self._invert, pixels)
+
+    def _invert(self, pixels: Tensor) -> Tensor:
+        return pixels.clone().ge_(self.threshold).sub_(pixels).abs_()
 
 
 class Blur(_Sometimes):
@@ -135,6 +144,7 @@ class Blur(_Sometimes):
         return {**super().draw(batch, generator), "sigma": uniform(*self.sigma, len(batch), generator=generator)}
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        sigma = torch.where(parameters["applied"] == 1, parameters["sigma"], 1e-3)
-        weights = blurring(sigma, pixels.shape[-1], self.kernel_size)
-        return filter_axes(pixels, weights, weights).clamp_(0, 1)
+        return where_applied(parameters["applied"], self._blur, pixels, parameters["sigma"])
+
+    def _blur(self, pixels: Tensor, sigma: Tensor) -> Tensor:
+        return blurred(pixels, sigma, self.kernel_size).clamp_(0, 1)

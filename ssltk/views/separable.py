@@ -1,8 +1,11 @@
 """Resampling and blurring are separable: one matrix for each axis of each image does the work."""
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+
+TILE = 16
 
 
 def filter_axes(pixels: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
@@ -21,14 +24,17 @@ def resampling(start: Tensor, length: Tensor, inputs: int, outputs: int) -> Tens
     return weights.div_(weights.sum(-1, keepdim=True))
 
 
-def blurring(sigma: Tensor, side: int, kernel_size: int) -> Tensor:
-    """Gaussian weights, with the image reflected at its edges."""
-    offsets = torch.arange(kernel_size, device=sigma.device) - kernel_size // 2
-    kernels = (-0.5 * (offsets / sigma[:, None]).square()).softmax(-1)
-    kernels = kernels * (kernels > 1e-12)  # A CPU is very slow to multiply denormal numbers.
-    sources = (torch.arange(side, device=sigma.device)[:, None] + offsets).abs()
-    sources = (side - 1) - (side - 1 - sources).abs()
-    shape = (len(sigma), side, kernel_size)
-    return sigma.new_zeros(len(sigma), side, side).scatter_add_(
-        2, sources.expand(shape), kernels[:, None].expand(shape)
-    )
+def blurred(pixels: Tensor, sigma: Tensor, kernel_size: int) -> Tensor:
+    """A Gaussian blur, with the image reflected at its edges."""
+    # A whole axis's matrix would be nearly all zeros, so one small matrix serves each tile of the axis in turn.
+    radius, (height, width) = kernel_size // 2, pixels.shape[-2:]
+    window = TILE + 2 * radius
+    offsets = torch.arange(window, device=sigma.device) - torch.arange(TILE, device=sigma.device)[:, None] - radius
+    exponents = -0.5 * (offsets / sigma[:, None, None]).square()
+    # Tiny weights go too: a CPU is very slow to multiply denormal numbers.
+    weights = exponents.masked_fill_((offsets.abs() > radius) | (exponents < -27), -torch.inf).softmax(-1)
+    padded = F.pad(F.pad(pixels, (radius,) * 4, mode="reflect"), (0, -width % TILE, 0, -height % TILE))
+    across = rearrange(padded.unfold(3, window, TILE), "b c h n window -> b (c h n) window") @ weights.mT
+    across = across.view(*padded.shape[:3], -1)
+    down = weights[:, None] @ rearrange(across.unfold(2, window, TILE), "b c n w window -> b (c n) window w")
+    return rearrange(down, "b (c n) tile w -> b c (n tile) w", c=pixels.shape[1])[..., :height, :width].contiguous()

@@ -5,6 +5,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 import pytest
+import torch
 from collection import numbers_in, write_numbered_shards
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +17,8 @@ from ssltk.data.opening import open_source
 from ssltk.data.skipping import Skipped
 from ssltk.data.streamed import Reader, StreamedFeed
 from ssltk.recipe import settings
+
+CPU = torch.device("cpu")
 
 
 def feed_of(kind, spec, balanced=False):
@@ -67,12 +70,14 @@ def test_a_feed_resumes_where_it_was(kind):
 def test_a_stream_with_a_number_of_steps_does_not_read_every_shard_and_names_a_cut_one_later():
     write_numbered_shards("s", [70, 70])
     Path("s/1.tar").write_bytes(Path("s/1.tar").read_bytes()[:5000])
-    feed = open_feed(open_source("s"), settings.Data(cache=False), settings.Train(steps=5), 4, 2, Skipped())
+    feed = open_feed(
+        open_source("s"), settings.Data(cache=False, workers=2), settings.Train(steps=5), 4, CPU, Skipped()
+    )
     with pytest.raises(UserError, match=r"^s/1\.tar is cut short"):
         draw(feed, 100, 8)
 
 
 def test_auto_caches_what_fits_the_budget():
     source, train = open_source(write_numbered_shards("s", [100])), settings.Train(steps=5)
-    assert isinstance(open_feed(source, settings.Data(cache_gb=1e-6), train, 4, 0, Skipped()), StreamedFeed)
-    assert isinstance(open_feed(source, settings.Data(cache_gb=1e-5), train, 4, 0, Skipped()), CachedFeed)
+    assert isinstance(open_feed(source, settings.Data(cache_gb=1e-6), train, 4, CPU, Skipped()), StreamedFeed)
+    assert isinstance(open_feed(source, settings.Data(cache_gb=1e-5), train, 4, CPU, Skipped()), CachedFeed)

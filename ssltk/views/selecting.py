@@ -1,0 +1,31 @@
+"""Change only some images of a batch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def per_image(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def can_pick_rows(pixels: Tensor) -> bool:
+    """To learn which rows are chosen, the host would have to wait for any other device."""
+    return pixels.is_cpu
+
+
+def where_applied(applied: Tensor, change: Callable[..., Tensor], pixels: Tensor, *values: Tensor) -> Tensor:
+    """`change(pixels, *values)` for the images where `applied` is 1. The others stay as they are."""
+    if can_pick_rows(pixels):
+        return where_needed(applied, change, pixels, *values)
+    return torch.where(per_image(applied) == 1, change(pixels, *values), pixels)
+
+
+def where_needed(amounts: Tensor, change: Callable[..., Tensor], pixels: Tensor, *values: Tensor) -> Tensor:
+    """For a change that does nothing to an image whose amount is 0, so that leaving those out only saves time."""
+    count = int(amounts.count_nonzero()) if can_pick_rows(pixels) else len(pixels)
+    if count in (0, len(pixels)):
+        return change(pixels, *values) if count else pixels
+    rows = amounts.nonzero()[:, 0]
+    return pixels.index_copy(0, rows, change(*(tensor.index_select(0, rows) for tensor in (pixels, *values))))
