@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 
 from measuring import table, train_all
-
 from ssltk.report.comparison import mean_and_spread
 from ssltk.training.metrics import read_metrics
 

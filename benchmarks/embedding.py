@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from measuring import alternate, table
 from PIL import Image
 
 import ssltk
+from measuring import alternate, table
 from ssltk.data.opening import open_source
 from ssltk.jobs.loading import open_model
 

@@ -6,8 +6,8 @@ import time
 import warnings
 
 import torch
-from measuring import machine, table
 
+from measuring import machine, table
 from ssltk import Context, Features, hardware
 from ssltk.data.opening import open_source
 from ssltk.data.skipping import Skipped

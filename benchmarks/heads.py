@@ -7,9 +7,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from measuring import table
-
 import ssltk
+from measuring import table
 from ssltk.training.metrics import read_metrics
 
 HEADS = ("byol", "simsiam", "simclr", "moco", "barlow_twins", "vicreg", "dino", "rotnet", "aet", "supervised")

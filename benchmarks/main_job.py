@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import run, table
 
+from measuring import run, table
 from ssltk import Context, Features
 from ssltk.data.canvas import indices
 from ssltk.data.decoding import decode

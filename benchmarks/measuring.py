@@ -6,38 +6,68 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import joblib
+
+SSLTK = (sys.executable, "-c", "from ssltk.cli import main; main()")
+Item, Result = TypeVar("Item"), TypeVar("Result")
 
 
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
+    seconds_to_file: float | None = None
 
 
-def machine() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("ssltk", "torch", "timm"))
-    return f"{name[1] if name else platform.processor()}, {joblib.cpu_count()} cores; {versions}"
+    return f"{name[1] if name else platform.processor()}, {joblib.cpu_count()} cores"
 
 
-def run(command: Sequence[object]) -> Cost:
-    """A command's wall time, and the peak resident memory of its largest process (Linux)."""
-    started = time.perf_counter()
-    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(f"failed: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024)
+def run(command: Sequence[object], cores: Sequence[int] = (), watch: Path | None = None) -> Cost:
+    """A command's wall time, the peak resident memory of its largest process, and when `watch` got content (Linux)."""
+    pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+    started, written = time.perf_counter(), None
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen([*pinning, *map(str, command)], stdout=log, stderr=log)
+        while watch and written is None and not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            time.sleep(0.02)
+            written = time.perf_counter() - started if watch.exists() and watch.stat().st_size else None
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{log.read()[-4000:].decode(errors='replace')}\nfailed: {' '.join(map(str, command))}")
+    return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024, written)
+
+
+def on_own_cores(work: Callable[[Item, list[int]], Result], items: Iterable[Item], jobs: int) -> list[Result]:
+    """`jobs` at a time, each with an equal share of the cores to itself."""
+    cores, free = sorted(os.sched_getaffinity(0)), SimpleQueue()
+    if not (each := len(cores) // jobs):
+        raise SystemExit(f"{jobs} jobs need as many cores, and there are {len(cores)}.")
+    for job in range(jobs):
+        free.put(cores[job * each : (job + 1) * each])
+
+    def take_turn(item: Item) -> Result:
+        own = free.get()
+        try:
+            return work(item, own)
+        finally:
+            free.put(own)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        return list(pool.map(take_turn, items))
 
 
 def alternate(jobs: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
@@ -53,16 +83,18 @@ def alternate(jobs: Mapping[str, Callable[[], object]], rounds: int, warm_up: in
 
 def train_all(runs: Mapping[Path, Sequence[str]], jobs: int) -> dict[Path, dict]:
     """Each folder's results, from a recipe and its overrides. What is finished already is not trained again."""
-    threads = max(joblib.cpu_count() // jobs, 1)
 
-    def train(folder: Path) -> dict:
-        run([sys.executable, "-m", "ssltk.run", *runs[folder], f"train.threads={threads}", f"output={folder}"])
+    def train(folder: Path, cores: list[int]) -> dict:
+        run([sys.executable, "-m", "ssltk.run", *runs[folder], f"output={folder}"], cores)
         return json.loads((folder / "results.json").read_text())
 
-    with ThreadPoolExecutor(jobs) as pool:
-        return dict(zip(runs, pool.map(train, runs), strict=True))
+    return dict(zip(runs, on_own_cores(train, runs, jobs), strict=True))
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *rows])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(["| " + " | ".join(map(str, line)) + " |" for line in lines] + ["", machine()])
+    versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("ssltk", "torch", "timm"))
+    return f"{markdown(header, rows)}\n\n{processor()}; {versions}"

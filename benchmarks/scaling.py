@@ -2,15 +2,14 @@
 
 import argparse
 import io
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import run, table
 from PIL import Image
 
-SSLTK = [sys.executable, "-c", "from ssltk.cli import main; main()"]
+from measuring import SSLTK, run, table
+
 # A very small model, so that the stream is most of the cost.
 LIGHT = [
     *("views.size=8", "views.count=1", "views.augmentations=false", "head.name=supervised", "optimizer.name=adamw"),

@@ -1,0 +1,1 @@
+"""The programs that are compared. Each runs in a process of its own, and imports only its own library."""

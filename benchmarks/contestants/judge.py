@@ -1,0 +1,47 @@
+"""Score anybody's trained encoder alike: lightly's kNN with k = 200, on centre crops of 32 px.
+
+Usage: FOLDER TRAIN TEST DEVICE MOST_IMAGES. The score goes to FOLDER/top1.
+"""
+
+import sys
+from itertools import islice
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from lightly.utils.benchmarking import knn_predict
+from timm.data import create_transform
+
+from contestants import plain_torch
+from contestants.job import Job
+from ssltk import hardware
+from ssltk.data.decoding import decode
+from ssltk.data.opening import open_source
+from ssltk.training.precision import choose_precision
+
+
+@torch.no_grad()
+def main(folder: str, train: str, test: str, device: str, most: str) -> None:
+    hardware.use_cores(None)
+    job = Job(device=device, precision=choose_precision("auto", device))
+    encoder = plain_torch.encoder(job)
+    encoder.load_state_dict(safetensors.torch.load_file(Path(folder, "encoder", "model.safetensors")))
+    encoder.to(device, memory_format=torch.channels_last).eval()
+    transform, classes = create_transform(job.size, crop_pct=1.0, interpolation="bicubic"), open_source(train).classes
+
+    def features_of(images: str) -> tuple[torch.Tensor, torch.Tensor]:
+        records, features, labels = iter(open_source(images).sample(int(most))), [], []
+        while batch := list(islice(records, 64)):
+            with plain_torch.autocast(job):
+                features.append(encoder(torch.stack([transform(decode(x.content)) for x in batch]).to(device)))
+            labels += [classes.index(x.label) for x in batch]
+        return torch.nn.functional.normalize(torch.cat(features).float()), torch.tensor(labels, device=device)
+
+    (bank, answers), (queries, truths) = features_of(train), features_of(test)
+    k = min(200, len(bank))
+    guesses = torch.cat([knn_predict(x, bank.T, answers, len(classes), k, 0.1)[:, 0] for x in queries.split(500)])
+    Path(folder, "top1").write_text(str((guesses == truths).double().mean().item()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
