@@ -39,6 +39,7 @@ def main() -> None:
     arguments = read_arguments()
     if arguments.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Before torch is imported, and for every process started from here.
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or it asks a server for its latest version.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
     import torch
@@ -50,6 +51,7 @@ def main() -> None:
 
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("torch finds no GPU.")
+    arguments.output = arguments.output.resolve()
     options = vars(arguments)
     inputs = Inputs(arguments.output / "inputs", *(options.pop(name) for name in ("cifar10", "pacs", "photos")))
     inputs.folder.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,16 @@ import joblib
 
 SSLTK = (sys.executable, "-c", "from ssltk.cli import main; main()")
 Item, Result = TypeVar("Item"), TypeVar("Result")
+# Linux counts the memory of a process's parent in its peak, so a small process stands between.
+_STARTER = """
+import json, os, sys
+_, peak, cores, *command = sys.argv
+os.sched_setaffinity(0, json.loads(cores))
+_, status, usage = os.wait4(os.posix_spawnp(command[0], command, os.environ), 0)
+with open(peak, "w") as file:
+    print(usage.ru_maxrss, file=file)
+sys.exit(status != 0)
+"""
 
 
 class Cost(NamedTuple):
@@ -36,19 +46,17 @@ def processor() -> str:
 
 def run(command: Sequence[object], cores: Sequence[int] = (), watch: Path | None = None) -> Cost:
     """A command's wall time, the peak resident memory of its largest process, and when `watch` got content (Linux)."""
-    pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-    started, written = time.perf_counter(), None
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([*pinning, *map(str, command)], stdout=log, stderr=log)
-        while watch and written is None and not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+        peak, started, written = Path(folder, "peak"), time.perf_counter(), None
+        arguments = [peak, json.dumps(list(cores or os.sched_getaffinity(0))), *command]
+        process = subprocess.Popen([sys.executable, "-Sc", _STARTER, *map(str, arguments)], stdout=log, stderr=log)
+        while watch and written is None and process.poll() is None:
             time.sleep(0.02)
             written = time.perf_counter() - started if watch.exists() and watch.stat().st_size else None
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            raise SystemExit(f"{log.read()[-4000:].decode(errors='replace')}\nfailed: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024, written)
+        if process.wait():
+            last_words = Path(log.name).read_text(errors="replace")[-4000:]
+            raise SystemExit(f"{last_words}\nfailed: {' '.join(map(str, command))}")
+        return Cost(time.perf_counter() - started, int(peak.read_text()) * 1024, written)
 
 
 def on_own_cores(work: Callable[[Item, list[int]], Result], items: Iterable[Item], jobs: int) -> list[Result]:

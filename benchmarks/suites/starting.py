@@ -59,4 +59,6 @@ def _as_overrides(job: Job) -> list[str]:
     overrides = [f"encoder.model={job.model}", *(f"encoder.args.{key}={x}" for key, x in job.model_args.items())]
     overrides += [f"train.{key}={getattr(job, key)}" for key in ("steps", "batch_size", "precision", "log_every")]
     overrides += ["head.hidden_dim=1024", "optimizer.name=momentum", f"optimizer.lr={job.lr}"]
+    if job.device == "cuda":
+        overrides.append("train.compile=true")  # As "auto" has it at these recipes' full length.
     return [*overrides, *["data.cache=false"] * (not job.arrays)]

@@ -1,5 +1,7 @@
 """The contract of an encoder."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,8 +9,10 @@ import safetensors.torch
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor, nn
+from torchvision.transforms import Resize
 
 from ssltk.contracts.context import Context
+from ssltk.resizing import resized
 
 WEIGHTS = "model.safetensors"
 
@@ -57,6 +61,8 @@ class Framing:
         self.transform = create_transform(
             size, crop_pct=crop_pct, crop_mode=crop_mode, interpolation=interpolation, normalize=False
         )
+        if isinstance(resize := self.transform.transforms[0], Resize):
+            self.transform.transforms[0] = partial(_resize_faster, resize.size, resize.interpolation.value)
 
     def __call__(self, image: Image.Image) -> Tensor:
         # A very long, thin image would be enlarged whole before its centre is cut out.
@@ -65,6 +71,12 @@ class Framing:
             left, top = max(width - 50 * height, 0) // 2, max(height - 50 * width, 0) // 2
             image = image.crop((left, top, width - left, height - top))
         return self.transform(image)
+
+
+def _resize_faster(size: int | Sequence[int], mode: str, image: Image.Image) -> Tensor:
+    """As in torchvision, `size` is the shorter side, or the height and the width."""
+    width, height = (int(size * side / min(image.size)) for side in image.size) if isinstance(size, int) else size[::-1]
+    return resized(image, width, height, mode).permute(2, 0, 1)
 
 
 def plain_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
 from ssltk.data.decoding import decode
 from ssltk.data.records import Record
+from ssltk.resizing import resized
 
 Stretched = tuple[bytes, float]
 
@@ -22,10 +23,7 @@ def stretch(record: Record, canvas: int) -> Stretched:
         return image.tobytes(), aspect
     if max(factors := [max(side // (3 * canvas), 1) for side in image.size]) > 1:
         image = image.reduce((factors[0], factors[1]))  # Averaging whole blocks first is cheap, and saves memory.
-    # torch's resize of bytes is Pillow's own algorithm, vectorised, and about three times as fast.
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(pixels, canvas, mode="bilinear", antialias=True)
-    return resized.permute(0, 2, 3, 1).numpy().tobytes(), aspect
+    return resized(image, canvas, canvas, "bilinear").numpy().tobytes(), aspect
 
 
 def collate(images: Iterable[tuple[Record, Stretched]], canvas: int, names: Inventory) -> Batch:

@@ -32,7 +32,8 @@ def evaluate(model: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     recipe = opened.recipe
     with recipe.draft.locating():
         target = Path(recipe.output or ".")
-        if recipe.output and (RunFolder(target).recipe.exists() or RunFolder(target.parent).results == target):
+        file = target if target.suffix == ".json" else target / "results.json"
+        if recipe.output and (run := RunFolder(file.parent)).results == file and run.recipe.exists():
             raise OptionError("output", f"{shown(target)} belongs to a run, whose results would be lost. Name another.")
         train, val = open_sets(recipe)
         panel, skipped = Panel(recipe, replace(opened.context, inventory=train)), Skipped(recipe.data.max_skipped)
@@ -45,7 +46,6 @@ def evaluate(model: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     if skipped.reasons:
         console.say("skipped", skipped.summary())
     if recipe.output:
-        file = target if target.suffix == ".json" else target / "results.json"
         files.write_json(file, results)
         console.say("results", shown(file))
     return results

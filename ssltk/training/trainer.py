@@ -33,12 +33,14 @@ class Trainer:
         self.stopwatch = Stopwatch(accelerator.device) if recipe.train.profile else None
         if self.stopwatch:
             self.objective.wiring.timed = self.stopwatch
+        # A small model's kernels take a GPU less time than launching them does, and a CUDA graph launches all at once.
+        self.graphed = compiled and accelerator.device.type == "cuda" and accelerator.num_processes == 1
         if compiled:
-            self.objective.compile(dynamic=False)
+            self.objective.compile(dynamic=False, mode="reduce-overhead" if self.graphed else None)
         self.model, self.optimizer = accelerator.prepare(self.objective.train(), optimizer)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        """Train on one batch, and return what there is to log."""
+        """Train on one batch, and return what there is to log, which the next step may overwrite."""
         device, timed = self.accelerator.device, self.objective.wiring.timed
         _seed_globally(derive(self.seed, "step", self.done, self.accelerator.process_index), device)
         with timed("views"):
@@ -47,6 +49,8 @@ class Trainer:
             views = reduced(views, share_at(self.resolution, self.done, self.steps))
         progress = torch.tensor(self.done / self.steps)
         progress_there = progress.to(device, non_blocking=True)
+        if self.graphed:
+            torch.compiler.cudagraph_mark_step_begin()
         outcome = self.model(views, batch.labels, batch.domains, progress_there)
         if self.stopwatch:
             self.stopwatch.follow_backward(outcome.loss)
