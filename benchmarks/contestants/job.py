@@ -5,7 +5,9 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 
@@ -79,6 +81,7 @@ def serve(train: Callable[[Job], None] | None = None, views: Callable[[Job], Ite
     if job.task == "train":
         return train(job)
     log = Log(job)
-    for _, batch in zip(range(job.steps), views(job), strict=False):
-        log.step(batch[-1][0, 0, 0, 0])
+    with closing(views(job)) as batches:
+        for batch in islice(batches, job.steps):
+            log.step(batch[-1][0, 0, 0, 0])
     return None

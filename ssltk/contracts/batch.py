@@ -31,7 +31,8 @@ class Batch:
     def take(self, rows: Tensor) -> "Batch":
         """The images at some indices, which are on the CPU."""
         there = rows.to(self.pixels.device, non_blocking=True)
-        return Batch(self.pixels[there], self.aspect[rows], self.labels[there], self.domains[there])
+        pixels = self.pixels.permute(0, 2, 3, 1).index_select(0, there).permute(0, 3, 1, 2)  # Whole rows, as stored.
+        return Batch(pixels, self.aspect[rows], self.labels[there], self.domains[there])
 
     def to(self, device: torch.device) -> "Batch":
         pixels, labels, domains = (

@@ -11,8 +11,8 @@ from ssltk import distributed
 from ssltk.contracts.batch import Batch, Layout, View
 from ssltk.contracts.context import Context
 
-CACHED_PIXELS = 256**2
-"""About as many pixels as stay in one core's cache from one augmentation to the next."""
+CACHED_PIXELS = 2**17
+"""About as many pixels as stay in a core's cache from one augmentation to the next."""
 
 
 class Augmentation(nn.Module):

@@ -20,13 +20,13 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 
 def luma(pixels: Tensor) -> Tensor:
-    red, green, blue = pixels.split(1, dim=1)
+    red, green, blue = pixels[:, :, None].unbind(1)
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
     """Move round the HSV colour wheel, which keeps each pixel's largest and smallest channel."""
-    red, green, blue = pixels.split(1, dim=1)
+    red, green, blue = pixels[:, :, None].unbind(1)
     high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
     chroma = high - low
     # Red is at 0 sixths of the wheel and cyan at 3. The distance from red needs no branch; green - blue signs it.
@@ -108,7 +108,7 @@ class Grayscale(_Sometimes):
         self.p = p
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        return where_applied(parameters["applied"], lambda chosen: luma(chosen).repeat(1, 3, 1, 1), pixels)
+        return where_applied(parameters["applied"], lambda chosen: torch.cat([luma(chosen)] * 3, dim=1), pixels)
 
 
 class Solarize(_Sometimes):

@@ -11,8 +11,8 @@ def per_image(values: Tensor) -> Tensor:
 
 
 def can_pick_rows(pixels: Tensor) -> bool:
-    """To learn which rows are chosen, the host would have to wait for any other device."""
-    return pixels.is_cpu
+    """Whether NumPy can see them. To learn which rows are chosen, the host would have to wait for a GPU."""
+    return pixels.is_cpu and pixels.dtype == torch.float32 and not pixels.requires_grad
 
 
 def where_applied(applied: Tensor, change: Callable[..., Tensor], pixels: Tensor, *values: Tensor) -> Tensor:
@@ -28,4 +28,6 @@ def where_needed(amounts: Tensor, change: Callable[..., Tensor], pixels: Tensor,
     if count in (0, len(pixels)):
         return change(pixels, *values) if count else pixels
     rows = amounts.nonzero()[:, 0]
-    return pixels.index_copy(0, rows, change(*(tensor.index_select(0, rows) for tensor in (pixels, *values))))
+    changed, result = change(*(tensor.index_select(0, rows) for tensor in (pixels, *values))), pixels.clone()
+    result.numpy()[rows.numpy()] = changed.float().numpy()  # NumPy copies whole rows, where torch goes value by value.
+    return result

@@ -10,7 +10,7 @@ TILE = 16
 
 def filter_axes(pixels: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """vertical @ image @ horizontal.T for each channel. The matrices are [batch, output, input]."""
-    rows = rearrange(pixels, "b c h w -> b (c h) w") @ horizontal.mT
+    rows = rearrange(pixels, "b c h w -> b (c h) w") @ horizontal.mT.contiguous()
     return vertical[:, None] @ rearrange(rows, "b (c h) w -> b c h w", c=pixels.shape[1])
 
 

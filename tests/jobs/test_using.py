@@ -26,8 +26,11 @@ def test_eval_repeats_a_runs_scores_and_leaves_its_folder_alone(finished):
     results = ssltk.evaluate(finished, ["evaluators.linear.augment=2", "output=scores"])
     assert results["knn"] == json.loads(stored)["knn"]
     assert json.loads(Path("scores/results.json").read_text())["linear"] == results["linear"]
-    with pytest.raises(UserError, match="belongs to a run"):
-        ssltk.evaluate(finished, {"output": finished})
+    ssltk.evaluate(finished, ["output=other/results.json"])
+    assert json.loads(Path("other/results.json").read_text())["knn"] == results["knn"]
+    for output in (finished, finished / "results.json"):
+        with pytest.raises(UserError, match="belongs to a run"):
+            ssltk.evaluate(finished, {"output": output})
     assert (finished / "results.json").read_text() == stored
 
 
