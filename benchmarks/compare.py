@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 SUITES = ("views", "steps", "constraints", "commands", "accuracy")
+PEERS = ("lightly", "stable-pretraining")
 
 
 def read_arguments() -> argparse.Namespace:
@@ -19,6 +20,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes at a speed")
     parser.add_argument("--minutes", type=float, default=15, help="that a peer trains, for its accuracy")
     parser.add_argument("--seeds", type=int, default=3, help="for ssltk's accuracy")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="that train for their accuracy")
     parser.add_argument("--peer-seeds", type=int, default=3, help="for the better peer's accuracy")
     parser.add_argument("--no-control", dest="control", action="store_false", help="leave lightly's SimCLR out")
     parser.add_argument("--jobs", type=int, default=1, help="how many accuracy runs share the cores out")

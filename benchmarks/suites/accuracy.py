@@ -13,7 +13,7 @@ from ssltk import files
 from ssltk.training.metrics import read_metrics
 from suites.inputs import Labelled
 from suites.setting import Section, Setting
-from suites.starting import TUNED, start
+from suites.starting import start
 
 # The best of the settings tried for so short a run, on the same split of the training set as cifar10/fast's.
 PEER = Job(batch_size=64, lr=0.25, momentum=0.95, min_scale=0.3, log_every=10)
@@ -44,8 +44,9 @@ def _race(setting: Setting, images: Labelled) -> Section:
         for (name, _), result in zip(entries, on_own_cores(compete, entries, setting.jobs), strict=True):
             results.setdefault(name, []).append(result)
 
-    enter([(name, 0) for name in TUNED])
-    better = max(TUNED, key=lambda name: results[name][0]["top1"])
+    peers = [f"{peer}, tuned" for peer in setting.peers]
+    enter([(name, 0) for name in peers])
+    better = max(peers, key=lambda name: results[name][0]["top1"])
     others = [(better, seed) for seed in range(1, setting.peer_seeds)] + [(CONTROL, 0)] * setting.control
     enter(others + [("ssltk", seed) for seed in range(setting.seeds)])
 
@@ -54,7 +55,7 @@ def _race(setting: Setting, images: Labelled) -> Section:
         scores, seconds = [100 * x["top1"] for x in seeds], fmean(x["seconds"] for x in seeds)
         rows[name] = {"seconds": seconds, "kNN": fmean(scores), "lowest": min(scores), "highest": max(scores)}
         rows[name] |= {"seeds": len(seeds), "images seen": fmean(x["images"] for x in seeds)}
-    goal = max(rows[name]["kNN"] for name in TUNED)
+    goal = max(rows[name]["kNN"] for name in peers)
     reached = sum(100 * x["top1"] >= goal for x in results["ssltk"])
     note = (
         f"{reached} of ssltk's {setting.seeds} seeds end at or above the better peer's BYOL, a mean of {goal:.1f}, "

@@ -1,5 +1,6 @@
 """What a comparison is run with, and the form of what it finds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ class Setting:
     rounds: int
     minutes: float
     seeds: int
+    peers: Sequence[str]
     peer_seeds: int
     control: bool
     jobs: int
