@@ -59,13 +59,12 @@ def main() -> None:
     inputs.folder.mkdir(parents=True, exist_ok=True)
     chosen, sections = options.pop("only"), []
     setting = Setting(inputs, precision=choose_precision("auto", arguments.device), **options)
-    facts = presenting.describe(setting)
     for suite in chosen:
         for section in import_module(f"suites.{suite}").measure(setting):
             print(presenting.as_markdown(section), end="\n\n", flush=True)
             sections.append(section)
-            presenting.write(sections, facts, arguments.output)
-    print(*facts.values(), f"written to {arguments.output}", sep="\n")
+            presenting.write(sections, presenting.describe(setting), arguments.output)
+    print(*presenting.describe(setting).values(), f"written to {arguments.output}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """The `ssltk` command. Each subcommand imports what it needs when it runs, so that --help does not wait for torch."""
 
+import gc
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Literal
 
 import typer
@@ -24,17 +27,24 @@ Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE"
 Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-pooled.")]
 
 
+def _load(name: str) -> ModuleType:
+    """Importing torch and timm makes very many objects and little garbage, so collecting meanwhile only costs time."""
+    gc.disable()
+    try:
+        return import_module(f"ssltk.{name}")
+    finally:
+        gc.enable()
+
+
 @app.command()
 def train(
     recipe: Annotated[str, typer.Argument(help="A TOML file, or a shipped recipe's name such as byol_prelax.")],
     overrides: Overrides = None,
 ) -> None:
     """Train, evaluate and export an encoder. The same command resumes."""
+    _load("jobs.training").train(recipe, overrides or ())
     import torch.distributed as dist
 
-    from ssltk.jobs import training
-
-    training.train(recipe, overrides or ())
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
 
@@ -53,17 +63,13 @@ def pack(
     seed: Annotated[int, typer.Option(help="Of the shuffle.")] = 0,
 ) -> None:
     """Turn images into shuffled WebDataset shards with a manifest."""
-    from ssltk.data import packing
-
-    packing.pack(source, out_dir, layout, max_side, shard_images, max_skipped, seed)
+    _load("data.packing").pack(source, out_dir, layout, max_side, shard_images, max_skipped, seed)
 
 
 @app.command("eval")
 def evaluate(model: Model, overrides: Overrides = None) -> None:
     """Score an encoder, on its own data or on data.train=... and data.val=..."""
-    from ssltk.jobs import evaluating
-
-    evaluating.evaluate(model, overrides or ())
+    _load("jobs.evaluating").evaluate(model, overrides or ())
 
 
 @app.command()
@@ -75,9 +81,7 @@ def embed(
     settings: Settings = None,
 ) -> None:
     """Write each image's features to a file."""
-    from ssltk.jobs import embedding
-
-    embedding.embed(model, source, out, layer=layer, overrides=settings or ())
+    _load("jobs.embedding").embed(model, source, out, layer=layer, overrides=settings or ())
 
 
 @app.command()
@@ -91,9 +95,7 @@ def neighbours(
     settings: Settings = None,
 ) -> None:
     """Find the images nearest to each query, as a table and a contact sheet."""
-    from ssltk.jobs import searching
-
-    searching.neighbours(model, source, queries, k, sheet, layer, settings or ())
+    _load("jobs.searching").neighbours(model, source, queries, k, sheet, layer, settings or ())
 
 
 @app.command()
@@ -102,9 +104,7 @@ def compare(
     page: Annotated[Path, typer.Option(help="Where the page goes.")] = Path("comparison.html"),
 ) -> None:
     """Set runs side by side: mean and spread over seeds, and the options that differ."""
-    from ssltk.report import comparison
-
-    comparison.compare(runs, page)
+    _load("report.comparison").compare(runs, page)
 
 
 @app.command()
@@ -114,9 +114,7 @@ def plugins(
     markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference page.")] = False,
 ) -> None:
     """List the components by hook point, with their packages and options."""
-    from ssltk import catalogue
-
-    print(catalogue.describe(name, file or (), markdown))
+    print(_load("catalogue").describe(name, file or (), markdown))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -69,7 +69,7 @@ def test_the_peers_are_given_the_settings_of_ssltks_recipe():
 
 def test_lightly_trains_in_its_own_process_and_leaves_weights_for_the_judge(monkeypatch, images):
     monkeypatch.setenv("PYTHONPATH", str(Path(prelax.__file__).parent), prepend=os.pathsep)
-    job = Job(output="run", arrays=Inputs(Path()).arrays(str(images / "val"), "val"), steps=2, batch_size=4)
+    job = Job(output="run", arrays=Inputs(Path()).arrays(str(images / "val")), steps=2, batch_size=4)
     cost = starting.start("lightly, tuned", replace(job, model_args={"channels": [8, 8, 8, 8]}))
     assert [line["step"] for line in read_metrics(Path("run/metrics.jsonl"))] == [1, 2]
     assert cost.seconds_to_file and Path("run/encoder/model.safetensors").exists()

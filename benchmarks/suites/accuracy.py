@@ -11,7 +11,7 @@ from contestants.job import Job
 from measuring import on_own_cores, run
 from ssltk import files
 from ssltk.training.metrics import read_metrics
-from suites.inputs import Labelled
+from suites.inputs import Labelled, digest
 from suites.setting import Section, Setting
 from suites.starting import start
 
@@ -28,7 +28,7 @@ def measure(setting: Setting) -> Iterator[Section]:
 
 def _race(setting: Setting, images: Labelled) -> Section:
     """Both peers run on the first seed, and the better one on the others too."""
-    arrays = setting.inputs.arrays(images.train, images.name)
+    arrays = setting.inputs.arrays(images.train)
     job = replace(PEER, device=setting.device, precision=setting.precision, shards=images.train, arrays=arrays)
     job = replace(job, recipe="cifar10/fast", seconds=60 * setting.minutes)
     if setting.smoke:
@@ -67,7 +67,8 @@ def _race(setting: Setting, images: Labelled) -> Section:
 
 def _compete(name: str, job: Job, images: Labelled, cores: list[int], setting: Setting) -> dict:
     """A finished entry is not run again. One that was cut short starts afresh, since its clock is lost."""
-    folder = setting.output / "accuracy" / images.name / f"{name.replace(', ', '-')}-{job.seed}"
+    conditions = digest(images, job.device, job.seconds, job.steps, len(cores))
+    folder = setting.output / "accuracy" / f"{images.name}-{conditions}" / f"{name.replace(', ', '-')}-{job.seed}"
     outcome = folder / "outcome.json"
     if not outcome.exists():
         shutil.rmtree(folder, ignore_errors=True)

@@ -13,8 +13,8 @@ def measure(setting: Setting) -> Iterator[Section]:
     """The encoder is the sample recipe's, which is so small that it hides none of the commands' own cost."""
     inputs = setting.inputs
     folders = {
-        "JPEGs": inputs.image_folder(inputs.large, "jpegs", setting.amount(100, 100, 20)),
-        "PNGs": inputs.image_folder(inputs.small, "pngs", setting.amount(50_000, 50_000, 40)),
+        "JPEGs": inputs.image_folder(inputs.large, setting.amount(100, 100, 20)),
+        "PNGs": inputs.image_folder(inputs.small, setting.amount(50_000, 50_000, 40)),
     }
     with tempfile.TemporaryDirectory() as name:
         here, rows = Path(name), {}

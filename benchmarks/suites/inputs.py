@@ -1,8 +1,9 @@
 """The images that are measured on, in each form that a contestant reads. Making them is on nobody's clock."""
 
 import io
+import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,7 +14,7 @@ from webdataset import TarWriter
 
 from ssltk import files
 from ssltk.data.canvas import collate, stretch
-from ssltk.data.decoding import decode
+from ssltk.data.decoding import decode, format_of
 from ssltk.data.opening import open_source
 from ssltk.data.records import Record
 
@@ -36,6 +37,7 @@ class Inputs:
     cifar10: Path | None = None
     pacs: Path | None = None
     photos: Path | None = None
+    stood_in_for: set[str] = field(default_factory=set)
 
     @property
     def labelled(self) -> list[Labelled]:
@@ -48,6 +50,7 @@ class Inputs:
         """Shards of 32 px PNGs."""
         if self.cifar10:
             return f"{self.cifar10}/train-*.tar"
+        self.stood_in_for.add("CIFAR-10")
         images = (_encoded(record, (32, 32), "png") for record in open_source(STAND_IN).records())
         return self._shards("small", "png", images, 10, 1000)
 
@@ -57,12 +60,13 @@ class Inputs:
         if self.photos:
             images = [x.content.read_bytes() for x in islice(open_source(str(self.photos), "flat").records(), 2048)]
         else:
+            self.stood_in_for.add("photographs")
             images = [_encoded(record, (500, 375), "jpeg") for record in islice(open_source(STAND_IN).records(), 100)]
-        return self._shards("large", "jpg", cycle(images), JPEG_SHARDS, JPEGS_IN_A_SHARD)
+        return self._shards(f"large-{digest(self.photos)}", "jpg", cycle(images), JPEG_SHARDS, JPEGS_IN_A_SHARD)
 
-    def arrays(self, images: str, name: str) -> str:
+    def arrays(self, images: str) -> str:
         """Decoded, and reduced as far as ssltk's canvas for 32 px views would be."""
-        file = self.folder / f"{name}.npy"
+        file = self.folder / f"{digest(images)}.npy"
         if not file.exists():
             source = open_source(images)
             side = min(source.longest_side(), 48)
@@ -71,15 +75,13 @@ class Inputs:
                 np.save(stream, batch.pixels.permute(0, 2, 3, 1).numpy())
         return str(file)
 
-    def image_folder(self, images: str, name: str, count: int) -> Path:
+    def image_folder(self, images: str, count: int) -> Path:
         """CLASS/image files, repeated if there are too few."""
-        folder = self.folder / f"{name}-{count}"
+        folder = self.folder / f"{digest(images)}-{count}"
         if not folder.exists():
             with files.replacing(folder) as draft:
                 for index, record in enumerate(islice(cycle(open_source(images).records()), count)):
-                    file = (
-                        draft / str(record.label or index % 2) / f"{index}.{'png' if images == self.small else 'jpg'}"
-                    )
+                    file = draft / str(record.label or index % 2) / f"{index}.{format_of(record.content)}"
                     file.parent.mkdir(parents=True, exist_ok=True)
                     file.write_bytes(record.content)
         return folder
@@ -94,6 +96,11 @@ class Inputs:
                         for index, content in islice(numbered, each):
                             tar.write({"__key__": str(index), suffix: content})
         return f"{folder}/*.tar"
+
+
+def digest(*settings: object) -> str:
+    """Part of a name, so that nothing kept from an earlier call is taken for what other settings would make."""
+    return f"{zlib.crc32(ascii(tuple(map(str, settings))).encode()):08x}"
 
 
 def _encoded(record: Record, size: tuple[int, int], kind: str) -> bytes:

@@ -20,7 +20,7 @@ def describe(setting: Setting) -> dict[str, str]:
     facts["versions"] = ", ".join(
         [f"Python {platform.python_version()}", *(f"{x} {metadata.version(x)}" for x in PACKAGES)]
     )
-    if absent := [name for name in ("cifar10", "photos") if not getattr(setting.inputs, name)]:
+    if absent := sorted(setting.inputs.stood_in_for):
         facts["stand-ins"] = f"the bundled sample takes the place of {' and '.join(absent)}"
     return facts | ({"smoke test": "these figures say nothing about speed"} if setting.smoke else {})
 

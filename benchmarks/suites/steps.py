@@ -12,9 +12,7 @@ VIT = {"model": "vit_tiny_patch16_224", "model_args": {"img_size": 32, "patch_si
 
 def measure(setting: Setting) -> Iterator[Section]:
     inputs, on_gpu, best = setting.inputs, setting.device == "cuda", setting.precision
-    resnet = Job(
-        device=setting.device, precision=best, shards=inputs.small, arrays=inputs.arrays(inputs.small, "small")
-    )
+    resnet = Job(device=setting.device, precision=best, shards=inputs.small, arrays=inputs.arrays(inputs.small))
     # A GPU runs ahead of its log, so its lines are far apart: 390 steps are a CIFAR-10 epoch.
     resnet = replace(resnet, batch_size=setting.amount(128, 128, 4), log_every=setting.amount(1, 130, 1))
     resnet = replace(resnet, steps=resnet.log_every * setting.amount(4, 4, 2))

@@ -15,7 +15,7 @@ def measure(setting: Setting) -> Iterator[Section]:
     small = replace(small, steps=small.log_every * setting.amount(5, 5, 2), batch_size=setting.amount(128, 128, 4))
     large = replace(small, recipe="imagenette/byol", size=224, shards=inputs.large)
     cases = {
-        "Augmentation alone, 32 px": replace(small, arrays=inputs.arrays(inputs.small, "small")),
+        "Augmentation alone, 32 px": replace(small, arrays=inputs.arrays(inputs.small)),
         "PNG shards to views, 32 px": small,
         "Full-size JPEG shards to views, 224 px": replace(large, steps=min(small.steps, 6), log_every=1)
         if on_cpu
