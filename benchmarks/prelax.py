@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=32)
     parser.add_argument("--width", type=int, default=64, help="of the ResNet-18; the heads shrink with it")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every row")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help="only these")
     parser.add_argument("--seeds", type=int, default=3, help="for SimSiam and Prelax-all")
     parser.add_argument("--jobs", type=int, default=1, help="how many runs share the cores")
     parser.add_argument("--output", type=Path, default=Path("runs/prelax"))
@@ -49,8 +50,9 @@ def main() -> None:
     common += [f"train.epochs={arguments.epochs}", f"views.size={arguments.size}", "evaluation.report=false"]
     common += [f"encoder.args.channels={[width << stage for stage in range(4)]}"]
     common += [f"head.projection_dim={32 * width}", f"head.predictor_dim={8 * width}", *arguments.set]
-    runs, folders = {}, {name: [] for name in ROWS}
-    for name, row in ROWS.items():
+    rows = {name: ROWS[name] for name in arguments.rows}
+    runs, folders = {}, {name: [] for name in rows}
+    for name, row in rows.items():
         for seed in range(arguments.seeds if name in REPEATED else 1):
             folder = arguments.output / f"{name.lower().replace(' + ', ' ').replace(' ', '-')}-{seed}"
             runs[folder] = [f"cifar10/{row.recipe}", *common, *row.overrides, f"train.seed={seed}"]
@@ -62,8 +64,8 @@ def main() -> None:
         scores = [mean_and_spread([(x["untrained"] if untrained else x)["top1"] for x in some]) for some in seeds]
         return [len(folders[name]), *scores]
 
-    lines = [["untrained", *cells("SimSiam", untrained=True), ""]]
-    lines += [[name, *cells(name), row.published] for name, row in ROWS.items()]
+    lines = [["untrained", *cells(arguments.rows[0], untrained=True), ""]]
+    lines += [[name, *cells(name), row.published] for name, row in rows.items()]
     print(table(["top-1", "seeds", "linear", "kNN", "published, linear"], lines))
 
 
