@@ -13,7 +13,7 @@ from ssltk.contracts.views import Augmentation
 from ssltk.errors import UserError
 from ssltk.recipe.options import Share
 from ssltk.views.drawing import Interval, coin, uniform
-from ssltk.views.selecting import per_image, where_applied, where_needed
+from ssltk.views.selecting import per_image, span_of, where_applied
 from ssltk.views.separable import blurred
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -71,33 +71,32 @@ class ColorJitter(_Sometimes):
         return {"applied": applied, "offsets": offsets, "amounts": offsets * strengths, "order": order}
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        return where_needed(parameters["applied"], self._jitter, pixels, parameters["order"], parameters["amounts"])
-
-    def _jitter(self, pixels: Tensor, order: Tensor, amounts: Tensor) -> Tensor:
-        hue_at = (order == HUE).int().argmax(1, keepdim=True)
-        blends = torch.where(torch.arange(3, device=order.device) < hue_at, order[:, :3], order[:, 1:])
-        # The other three changes are one formula, so each image can take its own at each of three rounds. The rounds
+        # The changes other than hue are one formula, so each image can take its own at each of three rounds. The rounds
         # run before the hue and again after it, and an image sits out those that are on the wrong side for it.
-        early = torch.arange(3, device=order.device) < hue_at
+        hue_at = (parameters["order"] == HUE).int().argmax(1)
+        # Sorted like this, the images that take part in a round are neighbours, and can be changed where they lie.
+        rows = hue_at.where(parameters["applied"] == 1, -1).argsort()
+        pixels, order, amounts = (x.index_select(0, rows) for x in (pixels, parameters["order"], parameters["amounts"]))
+        early = torch.arange(3, device=order.device) < hue_at[rows, None]
+        blends = torch.where(early, order[:, :3], order[:, 1:])
         sizes = amounts.gather(1, blends)
-        if not self.strengths[HUE]:
-            return _blend_rounds(pixels, blends, sizes)
-        pixels = shift_hue(_blend_rounds(pixels, blends, sizes * early), amounts[:, HUE])
-        return _blend_rounds(pixels, blends, sizes * ~early)
+        _blend_rounds(pixels, blends, sizes * early)
+        if self.strengths[HUE]:
+            some = span_of(amounts[:, HUE], pixels)
+            pixels[some] = shift_hue(pixels[some], amounts[some, HUE])
+        _blend_rounds(pixels, blends, sizes * ~early)
+        return pixels.index_select(0, rows.argsort())
 
 
-def _blend_rounds(pixels: Tensor, changes: Tensor, amounts: Tensor) -> Tensor:
-    for change, amount in zip(changes.T, amounts.T, strict=True):
-        pixels = where_needed(amount, _blend, pixels, change, amount)
-    return pixels
-
-
-def _blend(pixels: Tensor, change: Tensor, amount: Tensor) -> Tensor:
+def _blend_rounds(pixels: Tensor, changes: Tensor, amounts: Tensor) -> None:
     """Move away from black (brightness), from the mean grey (contrast) or from each pixel's grey (saturation)."""
-    grey = luma(pixels)
-    mean = grey.mean((1, 2, 3), keepdim=True) * per_image(amount * (change == CONTRAST))
-    shift = grey.mul_(per_image(-amount * (change == SATURATION))).sub_(mean)
-    return torch.addcmul(shift, pixels, per_image(1 + amount)).clamp_(0, 1)
+    factors = torch.stack([1 + amounts, amounts * (changes == CONTRAST), amounts * (changes == SATURATION)])
+    for amount, factor in zip(amounts.T, factors.unbind(2), strict=True):
+        some = span_of(amount, pixels)
+        part, (own, of_mean, of_grey) = pixels[some], map(per_image, factor[:, some])
+        grey = luma(part)
+        mean = grey.mean((1, 2, 3), keepdim=True).mul_(of_mean)
+        part.mul_(own).sub_(grey.mul_(of_grey).add_(mean)).clamp_(0, 1)
 
 
 class Grayscale(_Sometimes):

@@ -17,17 +17,19 @@ def can_pick_rows(pixels: Tensor) -> bool:
 
 def where_applied(applied: Tensor, change: Callable[..., Tensor], pixels: Tensor, *values: Tensor) -> Tensor:
     """`change(pixels, *values)` for the images where `applied` is 1. The others stay as they are."""
-    if can_pick_rows(pixels):
-        return where_needed(applied, change, pixels, *values)
-    return torch.where(per_image(applied) == 1, change(pixels, *values), pixels)
-
-
-def where_needed(amounts: Tensor, change: Callable[..., Tensor], pixels: Tensor, *values: Tensor) -> Tensor:
-    """For a change that does nothing to an image whose amount is 0, so that leaving those out only saves time."""
-    count = int(amounts.count_nonzero()) if can_pick_rows(pixels) else len(pixels)
-    if count in (0, len(pixels)):
-        return change(pixels, *values) if count else pixels
-    rows = amounts.nonzero()[:, 0]
+    if not can_pick_rows(pixels):
+        return torch.where(per_image(applied) == 1, change(pixels, *values), pixels)
+    rows = applied.nonzero()[:, 0]
+    if len(rows) in (0, len(pixels)):
+        return change(pixels, *values) if len(rows) else pixels
     changed, result = change(*(tensor.index_select(0, rows) for tensor in (pixels, *values))), pixels.clone()
     result.numpy()[rows.numpy()] = changed.float().numpy()  # NumPy copies whole rows, where torch goes value by value.
     return result
+
+
+def span_of(amounts: Tensor, pixels: Tensor) -> slice:
+    """Rows that hold every amount other than 0, for a change that does nothing at 0."""
+    if not can_pick_rows(pixels):
+        return slice(None)
+    (rows,) = amounts.numpy().nonzero()
+    return slice(rows[0], rows[-1] + 1) if len(rows) else slice(0)
