@@ -7,7 +7,7 @@ from statistics import fmean
 
 from measuring import table, train_all
 from ssltk.report.comparison import mean_and_spread
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import read_metrics
 
 ADVERSARY = "constraints.domain_adversary"
 POOLED = [f"{ADVERSARY}=false", "constraints.mutual_information=false"]

@@ -9,7 +9,7 @@ from statistics import median
 
 import ssltk
 from measuring import table
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import read_metrics
 
 HEADS = ("byol", "simsiam", "simclr", "moco", "barlow_twins", "vicreg", "dino", "rotnet", "aet", "supervised")
 

@@ -3,9 +3,9 @@
 import gc
 import os
 import sys
-from importlib import import_module
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Literal
 
 import typer
@@ -27,11 +27,12 @@ Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE"
 Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-pooled.")]
 
 
-def _load(name: str) -> ModuleType:
+@contextmanager
+def _importing() -> Iterator[None]:
     """Importing torch and timm makes very many objects and little garbage, so collecting meanwhile only costs time."""
     gc.disable()
     try:
-        return import_module(f"ssltk.{name}")
+        yield
     finally:
         gc.enable()
 
@@ -42,7 +43,9 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train, evaluate and export an encoder. The same command resumes."""
-    _load("jobs.training").train(recipe, overrides or ())
+    with _importing():
+        from ssltk.jobs import training
+    training.train(recipe, overrides or ())
     import torch.distributed as dist
 
     if dist.is_available() and dist.is_initialized():
@@ -63,13 +66,17 @@ def pack(
     seed: Annotated[int, typer.Option(help="Of the shuffle.")] = 0,
 ) -> None:
     """Turn images into shuffled WebDataset shards with a manifest."""
-    _load("data.packing").pack(source, out_dir, layout, max_side, shard_images, max_skipped, seed)
+    with _importing():
+        from ssltk.data import packing
+    packing.pack(source, out_dir, layout, max_side, shard_images, max_skipped, seed)
 
 
 @app.command("eval")
 def evaluate(model: Model, overrides: Overrides = None) -> None:
     """Score an encoder, on its own data or on data.train=... and data.val=..."""
-    _load("jobs.evaluating").evaluate(model, overrides or ())
+    with _importing():
+        from ssltk.jobs import evaluating
+    evaluating.evaluate(model, overrides or ())
 
 
 @app.command()
@@ -81,7 +88,9 @@ def embed(
     settings: Settings = None,
 ) -> None:
     """Write each image's features to a file."""
-    _load("jobs.embedding").embed(model, source, out, layer=layer, overrides=settings or ())
+    with _importing():
+        from ssltk.jobs import embedding
+    embedding.embed(model, source, out, layer=layer, overrides=settings or ())
 
 
 @app.command()
@@ -95,7 +104,9 @@ def neighbours(
     settings: Settings = None,
 ) -> None:
     """Find the images nearest to each query, as a table and a contact sheet."""
-    _load("jobs.searching").neighbours(model, source, queries, k, sheet, layer, settings or ())
+    with _importing():
+        from ssltk.jobs import searching
+    searching.neighbours(model, source, queries, k, sheet, layer, settings or ())
 
 
 @app.command()
@@ -104,7 +115,9 @@ def compare(
     page: Annotated[Path, typer.Option(help="Where the page goes.")] = Path("comparison.html"),
 ) -> None:
     """Set runs side by side: mean and spread over seeds, and the options that differ."""
-    _load("report.comparison").compare(runs, page)
+    with _importing():
+        from ssltk.report import comparison
+    comparison.compare(runs, page)
 
 
 @app.command()
@@ -114,7 +127,9 @@ def plugins(
     markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference page.")] = False,
 ) -> None:
     """List the components by hook point, with their packages and options."""
-    print(_load("catalogue").describe(name, file or (), markdown))
+    with _importing():
+        from ssltk import catalogue
+    print(catalogue.describe(name, file or (), markdown))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -15,7 +15,9 @@ from ssltk.errors import UserError
 from ssltk.recipe.differences import differences
 from ssltk.recipe.merge import Table
 from ssltk.recipe.reading import Draft, read_recipe, shown
-from ssltk.recipe.resolved import Recipe
+
+if TYPE_CHECKING:  # It imports torch, which reading a run does not need.
+    from ssltk.recipe.resolved import Recipe
 
 FORMAT = 1
 LOCK_WAIT_SECONDS = 6  # The workers of a killed run take up to five seconds to notice, and hold its lock till then.
@@ -32,12 +34,12 @@ class RunFolder:
         return shown(self.path)
 
     @classmethod
-    def for_recipe(cls, recipe: Recipe, file: Path, unchanged: Draft) -> "RunFolder":
+    def for_recipe(cls, recipe: "Recipe", file: Path, unchanged: Draft) -> "RunFolder":
         """The default is runs/<stem>, with a hash if overrides change the training of the recipe in `file`."""
         if recipe.output:
             return cls(Path(recipe.output))
         try:
-            usual = Recipe(unchanged, recipe.registry).table()
+            usual = recipe.table_of(unchanged)
         except UserError:  # The overrides mend it.
             usual = {}
         changed = differences(usual, recipe.table(), training_only=True)
@@ -59,7 +61,7 @@ class RunFolder:
     def stored(self) -> Draft:
         return read_recipe(self.recipe.resolve())
 
-    def check_fits(self, recipe: Recipe) -> None:
+    def check_fits(self, recipe: "Recipe") -> None:
         """Refuse a folder that holds another recipe's work, or somebody else's files."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output: {self} is a file. Name a folder.")
@@ -92,20 +94,24 @@ class RunFolder:
                 files.remove(leftover)
             yield
 
-    def write_recipe(self, recipe: Recipe) -> None:
+    def write_recipe(self, recipe: "Recipe") -> None:
         files.write_text(self.recipe, _HEADER + tomli_w.dumps(recipe.table()))
 
 
 _HEADER = "# The resolved recipe of an ssltk run.\n"
 
 
-def _with_defaults(stored: Draft, recipe: Recipe) -> Table:
+def _with_defaults(stored: Draft, recipe: "Recipe") -> Table:
     """An option that is newer than the stored recipe counts as having had its default."""
     try:
-        return Recipe(stored, recipe.registry).table()
+        return recipe.table_of(stored)
     except UserError:
         return stored.table
 
 
 def _text(value: Any) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def read_metrics(file: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []

@@ -15,7 +15,7 @@ from measuring import on_own_cores, run
 from ssltk.recipe.differences import differences
 from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import read_metrics
 from suites import constraints, presenting, starting
 from suites.inputs import Inputs
 from suites.setting import Section

@@ -23,6 +23,13 @@ def test_help_does_not_import_torch():
     assert "torch" not in result.stderr
 
 
+def test_compare_does_not_import_torch():
+    result = python("-X", "importtime", "-c", "from ssltk.cli import main; main(['compare', 'nowhere'])")
+    assert "is no run folder" in result.stderr
+    assert not re.search(r"\| +torch\n", result.stderr)
+    assert re.search(r"\| +matplotlib\n", result.stderr)
+
+
 def test_a_mistake_is_one_line_and_a_failure(capsys):
     with pytest.raises(SystemExit) as stop:
         main(["train", "byol", "train.stepz=1"])

@@ -10,7 +10,7 @@ from statistics import fmean
 from contestants.job import Job
 from measuring import on_own_cores, run
 from ssltk import files
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import read_metrics
 from suites.inputs import Labelled, digest
 from suites.setting import Section, Setting
 from suites.starting import start

@@ -11,7 +11,7 @@ from statistics import median
 
 from contestants.job import Job
 from measuring import Cost, run
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import read_metrics
 
 PEERS = {"lightly": "with_lightly", "stable-pretraining": "with_stable_pretraining"}
 TUNED = [f"{peer}, tuned" for peer in PEERS]

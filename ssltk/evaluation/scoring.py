@@ -17,6 +17,7 @@ from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
 from ssltk.errors import OptionError, UserError, under
 from ssltk.evaluation.extraction import Extracted, Tap, extract, frame
+from ssltk.evaluation.results import numbers_of
 from ssltk.recipe.resolved import Choice, Recipe
 from ssltk.recipe.settings import Readout
 
@@ -176,10 +177,6 @@ def scores_of(evaluator: Evaluator, train: Features, val: Features) -> Scores:
         parts = {name: evaluator.score(train, val.take(mask)) for name, mask in val.domain_masks().items()}
         scores["domains"] = {name: numbers_of(_plain(part)) for name, part in parts.items()}
     return _plain(scores)
-
-
-def numbers_of(scores: Scores) -> dict[str, float]:
-    return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
 
 def _plain(value: Any) -> Any:

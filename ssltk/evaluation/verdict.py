@@ -1,17 +1,15 @@
-"""Say in a sentence whether the encoder is any good, and word its scores."""
+"""Say in a sentence whether the encoder is any good."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ssltk import console
 from ssltk.contracts.evaluator import Scores
-from ssltk.evaluation.scoring import Evaluation, numbers_of
+from ssltk.evaluation.results import numbers_of, shown
+from ssltk.evaluation.scoring import Evaluation
 from ssltk.evaluators.rankme import effective_rank
 from ssltk.layers import spread
 
-SHARES = ("top1", "top5", "map", "precision", "own_domain", "chance")
 COLLAPSED_SPREAD, COLLAPSED_RANK = 0.01, 2.0
 
 
@@ -51,32 +49,3 @@ def _by_rank(vectors: list[Tensor]) -> str:
     rank, *start = (effective_rank(part.nan_to_num()) for part in vectors)
     before = f" ({start[0]:.1f} at the start)" if start else ""
     return f"With no labels to score by: the features use {rank:.1f} of {vectors[0].shape[1]} dimensions{before}"
-
-
-def shown(metric: str, value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}" if metric in SHARES else f"{value:.3g}"
-
-
-def score_tables(results: dict[str, Any]) -> Iterator[tuple[str, Scores]]:
-    """Each evaluator's scores, with one entry a layer if it had several."""
-    for name, scores in results.items():
-        if name not in ("format", "verdict", "run"):
-            yield from ((f"{name} {layer}", part) for layer, part in scores.get("layers", {}).items())
-            if "layers" not in scores:
-                yield name, scores
-
-
-def announce(results: dict[str, Any]) -> None:
-    console.say("verdict", results["verdict"]["summary"])
-    for name, scores in score_tables(results):
-        numbers, start = numbers_of(scores), scores.get("untrained", {})
-        parts = [f"{metric} {shown(metric, value)}" for metric, value in numbers.items()]
-        if not parts:
-            continue
-        headline = next(iter(numbers))
-        if headline in start:
-            parts[0] += f" (untrained {shown(headline, start[headline])})"
-        domains = [f"{domain} {shown(headline, part.get(headline))}" for domain, part in scores["domains"].items()]
-        console.say(name, ", ".join(parts) + (f"; {', '.join(domains)}" if 0 < len(domains) <= 8 else ""))
-    for note in results["verdict"]["notes"]:
-        console.say("note", note)

@@ -8,6 +8,7 @@ from ssltk import console, files, runs
 from ssltk.data.skipping import Skipped
 from ssltk.errors import OptionError
 from ssltk.evaluation import verdict
+from ssltk.evaluation.results import announce
 from ssltk.evaluation.scoring import Panel, open_sets
 from ssltk.jobs.loading import open_model
 from ssltk.recipe.merge import leaves, merge
@@ -42,7 +43,7 @@ def evaluate(model: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
         if source:
             console.say(label, str(source))
     results = {"format": runs.FORMAT, **evaluation.results, "verdict": verdict.judge(evaluation)}
-    verdict.announce(results)
+    announce(results)
     if skipped.reasons:
         console.say("skipped", skipped.summary())
     if recipe.output:

@@ -13,12 +13,12 @@ from ssltk import console, files, runs
 from ssltk.contracts.batch import View
 from ssltk.contracts.terms import Scatter
 from ssltk.evaluation import verdict
+from ssltk.evaluation.results import announce
 from ssltk.jobs.exporting import export
 from ssltk.jobs.fitting import Fitted, sample_batch
 from ssltk.jobs.plan import Plan
 from ssltk.recipe.reading import shown
-from ssltk.runs import RunFolder
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import RunFolder, read_metrics
 
 PACKAGES = ("ssltk", "torch", "torchvision", "timm", "accelerate", "webdataset", "pillow")
 SCATTER_IMAGES = 512
@@ -65,7 +65,7 @@ def finish(plan: Plan, fitted: Fitted) -> dict[str, Any]:
 
 def announce_run(results: dict[str, Any], folder: RunFolder) -> None:
     run = results["run"]
-    verdict.announce(results)
+    announce(results)
     for name, bound in run["bounds"].items():
         kind = "at_most" if "at_most" in bound else "at_least"
         ended = f"ends at {bound['measure']:.3g} with a multiplier of {bound['multiplier']:.3g}"

@@ -86,6 +86,10 @@ class Recipe:
         except OptionError as error:
             raise UserError(f"augmentations.{error}") from None
 
+    def table_of(self, other: Draft) -> Table:
+        """The table of another recipe, which may name the same components."""
+        return Recipe(other, self.registry).table()
+
     def table(self) -> Table:
         """Every key with its value, defaults too: the text of recipe.toml."""
         return _as_toml(

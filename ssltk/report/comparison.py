@@ -10,13 +10,11 @@ from typing import Any
 
 from ssltk import console, files
 from ssltk.errors import UserError
-from ssltk.evaluation.scoring import numbers_of
-from ssltk.evaluation.verdict import SHARES, score_tables
+from ssltk.evaluation.results import SHARES, numbers_of, score_tables
 from ssltk.recipe.differences import significant
 from ssltk.report import plots
 from ssltk.report.rendering import render
-from ssltk.runs import RunFolder
-from ssltk.training.metrics import read_metrics
+from ssltk.runs import RunFolder, read_metrics
 
 
 @dataclass

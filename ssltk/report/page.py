@@ -12,11 +12,12 @@ from ssltk.contracts.batch import View
 from ssltk.contracts.terms import Scatter
 from ssltk.data.skipping import Skipped
 from ssltk.evaluation.extraction import Extracted, Tap
-from ssltk.evaluation.scoring import Evaluation, describe, numbers_of
-from ssltk.evaluation.verdict import SHARES, score_tables, shown
+from ssltk.evaluation.results import SHARES, numbers_of, score_tables, shown
+from ssltk.evaluation.scoring import Evaluation, describe
 from ssltk.evaluators.nearest import nearest
 from ssltk.report import plots
 from ssltk.report.rendering import render
+from ssltk.report.tsne import tsne
 from ssltk.runs import RunFolder
 
 MOST_SKIPPED, MOST_IN_LEGEND, MOST_CURVES, MOST_DOMAINS = 200, 20, 48, 12
@@ -93,24 +94,24 @@ def _curves(metrics: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
 
 def _thumbnail(pixels: Tensor) -> str:
     small = F.interpolate(pixels[None].float(), min(pixels.shape[-1], 96), mode="bilinear", antialias=True)
-    return plots.picture_url((small[0].clamp(0, 1) * 255).round().byte())
+    return plots.picture_url((small[0].clamp(0, 1) * 255).round().byte().cpu().numpy())
 
 
 def _maps(evaluation: Evaluation, scatters: Sequence[Scatter]) -> Iterator[dict[str, Any]]:
     rows, names = list(evaluation.shown.thumbnails), evaluation.sets[0][0]
     if len(rows) >= FEWEST_TO_MAP:
-        points = plots.tsne(evaluation.shown.plain(Tap())[rows])
+        points = tsne(evaluation.shown.plain(Tap())[rows])
         known = describe([evaluation.shown.records[row] for row in rows], names.class_names, names.domain_names)
         colourings = [("class", known.labels, known.class_names), ("domain", known.domains, known.domain_names)]
         present = [
             (f"Features, by {kind}", groups, legend) for kind, groups, legend in colourings if (groups >= 0).any()
         ]
         for title, groups, legend in present or [("Features", torch.zeros_like(known.labels), ())]:
-            yield {"title": title, "url": plots.scatter(points, groups), "legend": _legend(legend)}
+            yield {"title": title, "url": plots.scatter(points, groups.tolist()), "legend": _legend(legend)}
     for item in (item for item in scatters if len(item.points) >= FEWEST_TO_MAP):
         yield {
             "title": item.title,
-            "url": plots.scatter(plots.tsne(item.points), item.groups),
+            "url": plots.scatter(tsne(item.points), item.groups.tolist()),
             "legend": _legend(item.names),
         }
 
@@ -128,7 +129,7 @@ def _neighbours(images: Extracted) -> list[list[dict[str, str]]]:
 
     def cell(index: int) -> dict[str, str]:
         record = images.records[rows[index]]
-        url = plots.picture_url(images.thumbnails[rows[index]])
+        url = plots.picture_url(images.thumbnails[rows[index]].numpy())
         return {
             "url": url,
             "name": record.path or record.key,

@@ -5,15 +5,11 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from einops import rearrange
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from PIL import Image
-from sklearn.manifold import TSNE
-from torch import Tensor
 
 MOST_POINTS_ON_A_CURVE = 400
 UNKNOWN = "#c8c8c8"
@@ -30,10 +26,10 @@ def figure_url(figure: Figure) -> str:
     return _url(buffer, "png")
 
 
-def picture_url(pixels: Tensor) -> str:
+def picture_url(pixels: np.ndarray) -> str:
     """From uint8 [3, height, width]."""
     buffer = io.BytesIO()
-    Image.fromarray(rearrange(pixels, "c h w -> h w c").contiguous().cpu().numpy()).save(buffer, "JPEG", quality=90)
+    Image.fromarray(rearrange(pixels, "c h w -> h w c")).save(buffer, "JPEG", quality=90)
     return _url(buffer, "jpeg")
 
 
@@ -52,23 +48,10 @@ def curves(series: Sequence[tuple[Sequence[float], Sequence[float]]], size: tupl
     return figure_url(figure)
 
 
-def tsne(vectors: Tensor) -> np.ndarray:
-    """Two dimensions that keep cosine neighbourhoods."""
-    points = F.normalize(vectors.float().nan_to_num())
-    # Identical points, as a collapsed encoder gives, would divide by zero.
-    points = points + 1e-6 * torch.randn(points.shape, generator=torch.Generator().manual_seed(0))
-    if points.shape[1] < 2:
-        points = points.repeat(1, 2)
-    model = TSNE(perplexity=min(30, (len(points) - 1) / 3), max_iter=500, angle=0.7, random_state=0)
-    return model.fit_transform(points.numpy())
-
-
-def scatter(points: np.ndarray, groups: Tensor) -> str:
+def scatter(points: np.ndarray, groups: Sequence[int]) -> str:
     figure = Figure(figsize=(3.6, 3.6))
     axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
-    axes.scatter(
-        points[:, 0], points[:, 1], c=[colour(group) for group in groups.tolist()], s=9, linewidths=0, alpha=0.85
-    )
+    axes.scatter(points[:, 0], points[:, 1], c=[colour(group) for group in groups], s=9, linewidths=0, alpha=0.85)
     return figure_url(figure)
 
 

@@ -15,7 +15,8 @@ from ssltk.contracts.batch import Discrete, Layout, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Features
 from ssltk.errors import UserError
-from ssltk.evaluation.scoring import numbers_of, scores_of
+from ssltk.evaluation.results import numbers_of
+from ssltk.evaluation.scoring import scores_of
 from ssltk.jobs.exporting import export
 from ssltk.testing.trial import (
     IMAGES,

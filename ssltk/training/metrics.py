@@ -75,7 +75,3 @@ class Metrics:
         with self.file.open("ab") as stream:
             os.fsync(stream.fileno())
             return {"sums": self.sums, "count": self.count, "bytes": stream.tell()}
-
-
-def read_metrics(file: Path) -> list[dict[str, float]]:
-    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
