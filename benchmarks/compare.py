@@ -22,7 +22,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=3, help="for ssltk's accuracy")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="that train for their accuracy")
     parser.add_argument("--peer-seeds", type=int, default=3, help="for the better peer's accuracy")
-    parser.add_argument("--no-control", dest="control", action="store_false", help="leave lightly's SimCLR out")
+    parser.add_argument("--no-control", dest="control", action="store_false", help="no whole ssltk runs, no SimCLR")
     parser.add_argument("--jobs", type=int, default=1, help="how many accuracy runs share the cores out")
     parser.add_argument("--smoke", action="store_true", help="only check that everything runs")
     parser.add_argument("--output", type=Path, default=Path("runs/compare"))

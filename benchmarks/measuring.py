@@ -17,6 +17,7 @@ from statistics import median
 from typing import NamedTuple, TypeVar
 
 import joblib
+import psutil
 
 SSLTK = (sys.executable, "-c", "from ssltk.cli import main; main()")
 Item, Result = TypeVar("Item"), TypeVar("Result")
@@ -44,8 +45,14 @@ def processor() -> str:
     return f"{name[1] if name else platform.processor()}, {joblib.cpu_count()} cores"
 
 
-def run(command: Sequence[object], cores: Sequence[int] = (), watch: Path | None = None) -> Cost:
-    """A command's wall time, the peak resident memory of its largest process, and when `watch` got content (Linux)."""
+def run(
+    command: Sequence[object], cores: Sequence[int] = (), watch: Path | None = None, stop_after: float | None = None
+) -> Cost:
+    """A command's wall time, the peak resident memory of its largest process, and when `watch` got content (Linux).
+
+    `stop_after` is for a launcher. After that many seconds, and not before `watch` has content, what it launched gets
+    SIGTERM. The time runs on until the launcher ends.
+    """
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         peak, started, written = Path(folder, "peak"), time.perf_counter(), None
         arguments = [peak, json.dumps(list(cores or os.sched_getaffinity(0))), *command]
@@ -53,7 +60,15 @@ def run(command: Sequence[object], cores: Sequence[int] = (), watch: Path | None
         while watch and written is None and process.poll() is None:
             time.sleep(0.02)
             written = time.perf_counter() - started if watch.exists() and watch.stat().st_size else None
-        if process.wait():
+        try:
+            failed = process.wait(stop_after and max(started + stop_after - time.perf_counter(), 0))
+        except subprocess.TimeoutExpired:
+            for launcher in psutil.Process(process.pid).children():
+                for launched in launcher.children():
+                    launched.terminate()
+            process.wait()
+            failed = False
+        if failed:
             last_words = Path(log.name).read_text(errors="replace")[-4000:]
             raise SystemExit(f"{last_words}\nfailed: {' '.join(map(str, command))}")
         return Cost(time.perf_counter() - started, int(peak.read_text()) * 1024, written)

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import prelax
 from contestants import job as jobs
+from contestants import judge
 from contestants.job import Job, Log
 from measuring import on_own_cores, run
 from ssltk.recipe.differences import differences
@@ -35,6 +37,21 @@ def test_a_commands_peak_memory_leaves_out_the_process_that_started_it():
 def test_a_failing_command_stops_the_benchmark_with_its_message():
     with pytest.raises(SystemExit, match="no such thing"):
         run([sys.executable, "-c", "raise SystemExit('no such' + ' thing')"])
+
+
+def test_what_a_launcher_started_is_stopped_and_given_time_to_save():
+    saving = "lambda *_: (time.sleep(0.3), open('saved', 'w'), sys.exit(1))"
+    trainer = f"import signal, sys, time; signal.signal(15, {saving}); print(1, file=open('log', 'w')); time.sleep(60)"
+    launcher = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], check=True)"
+    run([sys.executable, "-c", launcher, trainer], watch=Path("log"), stop_after=0.01)
+    assert Path("saved").exists()
+
+
+def test_the_judge_finds_the_exported_weights_in_a_checkpoint(train):
+    train("output=run")
+    exported = judge.weights_in(Path("run/encoder"))
+    [checkpoint] = Path("run/checkpoints").iterdir()
+    torch.testing.assert_close(judge.weights_in(checkpoint), exported, rtol=0, atol=0)
 
 
 def test_a_job_is_held_to_its_share_of_the_cores():

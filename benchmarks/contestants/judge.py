@@ -1,6 +1,6 @@
 """Score anybody's trained encoder alike: lightly's kNN with k = 200, on centre crops of 32 px.
 
-Usage: FOLDER TRAIN TEST DEVICE MOST_IMAGES. The score goes to FOLDER/top1.
+Usage: WEIGHTS TRAIN TEST DEVICE MOST_IMAGES SCORE_FILE. WEIGHTS is a folder: an export, or a checkpoint of ssltk.
 """
 
 import sys
@@ -20,12 +20,19 @@ from ssltk.data.opening import open_source
 from ssltk.training.precision import choose_precision
 
 
+def weights_in(folder: Path) -> dict[str, torch.Tensor]:
+    if (folder / "model.safetensors").exists():
+        return safetensors.torch.load_file(folder / "model.safetensors")
+    state, prefix = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True), "encoder.model."
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
 @torch.no_grad()
-def main(folder: str, train: str, test: str, device: str, most: str) -> None:
+def main(weights: str, train: str, test: str, device: str, most: str, score_file: str) -> None:
     hardware.use_cores(None)
     job = Job(device=device, precision=choose_precision("auto", device))
     encoder = plain_torch.encoder(job)
-    encoder.load_state_dict(safetensors.torch.load_file(Path(folder, "encoder", "model.safetensors")))
+    encoder.load_state_dict(weights_in(Path(weights)))
     encoder.to(device, memory_format=torch.channels_last).eval()
     transform, classes = create_transform(job.size, crop_pct=1.0, interpolation="bicubic"), open_source(train).classes
 
@@ -40,7 +47,7 @@ def main(folder: str, train: str, test: str, device: str, most: str) -> None:
     (bank, answers), (queries, truths) = features_of(train), features_of(test)
     k = min(200, len(bank))
     guesses = torch.cat([knn_predict(x, bank.T, answers, len(classes), k, 0.1)[:, 0] for x in queries.split(500)])
-    Path(folder, "top1").write_text(str((guesses == truths).double().mean().item()))
+    Path(score_file).write_text(str((guesses == truths).double().mean().item()))
 
 
 if __name__ == "__main__":

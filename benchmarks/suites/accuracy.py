@@ -4,13 +4,15 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 
 from contestants.job import Job
 from measuring import on_own_cores, run
 from ssltk import files
-from ssltk.runs import read_metrics
+from ssltk.runs import RunFolder, read_metrics
+from ssltk.training.checkpoints import Checkpoints
 from suites.inputs import Labelled, digest
 from suites.setting import Section, Setting
 from suites.starting import start
@@ -19,6 +21,9 @@ from suites.starting import start
 PEER = Job(batch_size=64, lr=0.25, momentum=0.95, min_scale=0.3, log_every=10)
 CONTROL = "lightly, tuned, SimCLR"
 """It has cifar10/fast's loss, and so shows how much of the gain the loss alone gives."""
+WHOLE = "ssltk, to its end"
+SITTING = 0.16
+"""Of the peers' time. Each sitting's start-up is on ssltk's clock. It is given up at twice the peers' time."""
 
 
 def measure(setting: Setting) -> Iterator[Section]:
@@ -27,7 +32,7 @@ def measure(setting: Setting) -> Iterator[Section]:
 
 
 def _race(setting: Setting, images: Labelled) -> Section:
-    """Both peers run on the first seed, and the better one on the others too."""
+    """Both peers run on the first seed, and the better one on the others too. Its mean is ssltk's goal."""
     arrays = setting.inputs.arrays(images.train)
     job = replace(PEER, device=setting.device, precision=setting.precision, shards=images.train, arrays=arrays)
     job = replace(job, recipe="cifar10/fast", seconds=60 * setting.minutes)
@@ -35,52 +40,88 @@ def _race(setting: Setting, images: Labelled) -> Section:
         job = replace(job, steps=2, batch_size=4, log_every=1)
     results: dict[str, list[dict]] = {}
 
-    def enter(entries: list[tuple[str, int]]) -> None:
+    def enter(entries: list[tuple[str, int]], goal: float | None = None) -> None:
         def compete(entry: tuple[str, int], cores: list[int]) -> dict:
             name, seed = entry
             own = replace(job, contrastive=True) if name == CONTROL else job
-            return _compete(name, replace(own, seed=seed), images, cores, setting)
+            return _Entry(name, replace(own, seed=seed), images, cores, setting, goal).outcome()
 
         for (name, _), result in zip(entries, on_own_cores(compete, entries, setting.jobs), strict=True):
             results.setdefault(name, []).append(result)
 
-    peers = [f"{peer}, tuned" for peer in setting.peers]
+    peers, seeds = [f"{peer}, tuned" for peer in setting.peers], range(setting.seeds)
     enter([(name, 0) for name in peers])
     better = max(peers, key=lambda name: results[name][0]["top1"])
-    others = [(better, seed) for seed in range(1, setting.peer_seeds)] + [(CONTROL, 0)] * setting.control
-    enter(others + [("ssltk", seed) for seed in range(setting.seeds)])
+    controls = [(CONTROL, 0), *((WHOLE, seed) for seed in seeds)] * setting.control
+    enter([(better, seed) for seed in range(1, setting.peer_seeds)] + controls)
+    goal = max(fmean(x["top1"] for x in results[name]) for name in peers)
+    enter([("ssltk", seed) for seed in seeds], goal)
 
     rows = {}
-    for name, seeds in results.items():
-        scores, seconds = [100 * x["top1"] for x in seeds], fmean(x["seconds"] for x in seeds)
+    for name, runs in results.items():
+        scores, seconds = [100 * x["top1"] for x in runs], fmean(x["seconds"] for x in runs)
         rows[name] = {"seconds": seconds, "kNN": fmean(scores), "lowest": min(scores), "highest": max(scores)}
-        rows[name] |= {"seeds": len(seeds), "images seen": fmean(x["images"] for x in seeds)}
-    goal = max(rows[name]["kNN"] for name in peers)
-    reached = sum(100 * x["top1"] >= goal for x in results["ssltk"])
+        rows[name] |= {"seeds": len(runs), "images seen": fmean(x["images"] for x in runs)}
     note = (
-        f"{reached} of ssltk's {setting.seeds} seeds end at or above the better peer's BYOL, a mean of {goal:.1f}, "
-        f"in {rows['ssltk']['seconds'] / rows[better]['seconds']:.2f} of its time."
+        f"{sum(x['top1'] >= goal for x in results['ssltk'])} of ssltk's {setting.seeds} seeds reach the better peer's "
+        f"BYOL, a mean of {100 * goal:.1f}, in {rows['ssltk']['seconds'] / rows[better]['seconds']:.2f} of its time. "
+        f"The untrained encoder has {100 * results['ssltk'][0]['untrained']:.1f}."
     )
     title = f"Time to accuracy on {images.name}, {setting.precision}, {results['ssltk'][0]['cores']} core(s) each"
     return Section(title, rows, (note,), results)
 
 
-def _compete(name: str, job: Job, images: Labelled, cores: list[int], setting: Setting) -> dict:
-    """A finished entry is not run again. One that was cut short starts afresh, since its clock is lost."""
-    conditions = digest(images, job.device, job.seconds, job.steps, len(cores))
-    folder = setting.output / "accuracy" / f"{images.name}-{conditions}" / f"{name.replace(', ', '-')}-{job.seed}"
-    outcome = folder / "outcome.json"
-    if not outcome.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        overrides = ["train.steps=2", "train.batch_size=4"] * setting.smoke
-        cost = start(name, replace(job, output=str(folder)), cores, overrides)
-        judge = [sys.executable, "-m", "contestants.judge", folder, images.train, images.test, job.device]
-        run([*judge, setting.amount(10_000, 50_000, 30)], cores)
-        batch_size = (
-            json.loads((folder / "results.json").read_text())["run"]["batch_size"]
-            if name == "ssltk"
-            else job.batch_size
-        )
-        result = {"seconds": cost.seconds, "top1": float((folder / "top1").read_text()), "cores": len(cores)}
-        files.write_json(outcome, result | {"images": read_metrics(folder / "metrics.jsonl")[-1]["step"] * batch_size})
-    return json.loads(outcome.read_text())
+@dataclass
+class _Entry:
+    name: str
+    job: Job
+    images: Labelled
+    cores: list[int]
+    setting: Setting
+    goal: float | None
+    """With one, ssltk is stopped and scored after each sitting, and resumed until it has this score."""
+
+    @property
+    def folder(self) -> Path:
+        job, images = self.job, self.images
+        conditions = digest(images, job.device, job.seconds, job.steps, len(self.cores))
+        name = f"{self.name.replace(', ', '-')}-{job.seed}" + (f"-to-{self.goal:.4f}" if self.goal is not None else "")
+        return self.setting.output / "accuracy" / f"{images.name}-{conditions}" / name
+
+    def outcome(self) -> dict:
+        """A finished entry is not run again. One that was cut short starts afresh, since its clock is lost."""
+        file = self.folder / "outcome.json"
+        if not file.exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
+            sittings = [self._sit()]
+            while sittings[-1]["top1"] < (self.goal or 0) and not self._finished() and len(sittings) * SITTING < 2:
+                sittings.append(self._sit())
+            result = {**sittings[-1], "seconds": sum(x["seconds"] for x in sittings), "cores": len(self.cores)}
+            if self.goal is not None and self.job.seed == 0:
+                result["untrained"] = self._score(self.folder / "start")
+            files.write_json(file, result | {"sittings": sittings})
+        return json.loads(file.read_text())
+
+    def _finished(self) -> bool:
+        return RunFolder(self.folder).finished
+
+    def _sit(self) -> dict:
+        job, run_folder = replace(self.job, output=str(self.folder)), RunFolder(self.folder)
+        overrides = ["train.steps=2", "train.batch_size=4"] * self.setting.smoke
+        stop_after = None if self.goal is None else SITTING * job.seconds
+        cost = start(self.name.removesuffix(", to its end"), job, self.cores, overrides, stop_after)
+        weights, steps = run_folder.encoder, read_metrics(run_folder.metrics)[-1]["step"]
+        if self.goal is not None and not self._finished():
+            checkpoints = Checkpoints(run_folder.checkpoints, None)
+            weights, steps = checkpoints.latest(), checkpoints.counters().get("step")
+            if weights is None:
+                raise SystemExit(f"{run_folder} was stopped before it could save. Raise --minutes.")
+        ours = self.name.startswith("ssltk")
+        batch_size = run_folder.stored().table["train"]["batch_size"] if ours else job.batch_size
+        return {"seconds": cost.seconds, "top1": self._score(weights), "images": steps * batch_size}
+
+    def _score(self, weights: Path) -> float:
+        images, file = self.images, self.folder / "top1"
+        judge = [sys.executable, "-m", "contestants.judge", weights, images.train, images.test, self.job.device]
+        run([*judge, self.setting.amount(10_000, 50_000, 30), file], self.cores)
+        return float(file.read_text())

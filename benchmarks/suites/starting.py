@@ -22,7 +22,13 @@ MODULES = {**PEERS, "ssltk": "with_ssltk", "bare model": "bare"}
 NO_EVALUATION = ("data.val=false", "evaluators.linear=false", "evaluation.max_images=16", "evaluation.report=false")
 
 
-def start(name: str, job: Job, cores: Sequence[int] = (), overrides: Sequence[str] | None = None) -> Cost:
+def start(
+    name: str,
+    job: Job,
+    cores: Sequence[int] = (),
+    overrides: Sequence[str] | None = None,
+    stop_after: float | None = None,
+) -> Cost:
     """ssltk trains through the launcher. It takes `overrides`, if given, in place of the job's settings."""
     documented = name in DOCUMENTED
     job = replace(job, tuned=not documented, precision="fp32" if documented else job.precision, launched=time.time())
@@ -33,7 +39,7 @@ def start(name: str, job: Job, cores: Sequence[int] = (), overrides: Sequence[st
     else:
         Path(job.output).mkdir(parents=True)
         command = [sys.executable, "-m", f"contestants.{MODULES[name.partition(',')[0]]}", json.dumps(asdict(job))]
-    return run(command, cores, Path(job.output, "metrics.jsonl"))
+    return run(command, cores, Path(job.output, "metrics.jsonl"), stop_after)
 
 
 def take_turns(
