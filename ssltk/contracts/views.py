@@ -11,7 +11,7 @@ from ssltk import distributed
 from ssltk.contracts.batch import Batch, Layout, View
 from ssltk.contracts.context import Context
 
-CACHED_PIXELS = 2**17
+CACHED_PIXELS = 2**18
 """About as many pixels as stay in a core's cache from one augmentation to the next."""
 
 
