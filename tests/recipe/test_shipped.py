@@ -2,6 +2,7 @@ import tomllib
 
 import pytest
 import tomli_w
+import torch
 
 from ssltk.contracts.context import Names
 from ssltk.recipe.reading import SHIPPED, Draft, find_recipe, read_recipe
@@ -9,6 +10,7 @@ from ssltk.recipe.resolved import Recipe
 from ssltk.testing.trial import CPU
 from ssltk.training.assembly import assemble
 from ssltk.training.optimizer import build_optimizer
+from ssltk.training.placement import place
 from ssltk.training.rehearsal import rehearse
 
 NAMES = sorted(file.relative_to(SHIPPED).with_suffix("").as_posix() for file in SHIPPED.rglob("*.toml"))
@@ -29,6 +31,7 @@ def test_a_shipped_recipe_passes_the_rehearsal_and_its_resolved_form_repeats_it(
     smaller = {"encoder": SHRUNK.get(table["encoder"]["model"], {}), "views": {"size": min(table["views"]["size"], 67)}}
     recipe = Recipe(draft.changed(smaller, None))
     method = assemble(recipe, Names(("a", "b"), ("one", "other")))
+    place(method, CPU, torch.float32)
     rehearse(method, 32, CPU)
     build_optimizer(method.objective, recipe.optimizer_name, recipe.optimizer)
     assert {layer for choice in recipe.evaluators.values() for layer in choice.common.layer_names} <= {

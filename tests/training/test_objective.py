@@ -1,3 +1,4 @@
+import copy
 from statistics import fmean
 
 import pytest
@@ -8,6 +9,7 @@ import ssltk
 from ssltk.recipe.settings import Weighting
 from ssltk.testing.trial import CPU, Trial, advance, batch_at, registry_with
 from ssltk.training.assembly import assemble
+from ssltk.training.placement import avoid_onednn_faults, to_channels_last
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.weights import Weight
 
@@ -116,6 +118,17 @@ def test_a_run_ends_at_a_bound_that_it_would_otherwise_break(train, tmp_path):
     assert fmean(line["energy"] for line in metrics_of("free")[-5:]) > 3
     # (x - 2)² + lambda x² is least at x = 2 / (1 + lambda), which is 1 when lambda is 1.
     assert (bound["measure"], bound["multiplier"]) == pytest.approx((1.0, 1.0), rel=0.1)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(3, 32), (4, 8), (7, 32), (7, 9), (12, 32)])
+def test_a_narrow_strided_1x1_convolution_has_the_gradients_of_double_precision(channels, side):
+    conv = torch.nn.Conv2d(channels, 16, 1, stride=2)
+    exact, maps = copy.deepcopy(conv).double(), torch.randn(13, channels, side, side)
+    to_channels_last(conv)
+    avoid_onednn_faults(conv, torch.float32)
+    conv(maps.contiguous(memory_format=torch.channels_last)).square().mean().backward()
+    exact(maps.double()).square().mean().backward()
+    torch.testing.assert_close(conv.weight.grad, exact.weight.grad.float())
 
 
 def test_bf16_gradients_are_right_where_a_map_is_smaller_than_the_stride():
