@@ -82,46 +82,43 @@ class _Entry:
     """With one, ssltk is stopped and scored after each sitting, and resumed until it has this score."""
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> RunFolder:
         job, images = self.job, self.images
         conditions = digest(images, job.device, job.seconds, job.steps, len(self.cores))
         name = f"{self.name.replace(', ', '-')}-{job.seed}" + (f"-to-{self.goal:.4f}" if self.goal is not None else "")
-        return self.setting.output / "accuracy" / f"{images.name}-{conditions}" / name
+        return RunFolder(self.setting.output / "accuracy" / f"{images.name}-{conditions}" / name)
 
     def outcome(self) -> dict:
         """A finished entry is not run again. One that was cut short starts afresh, since its clock is lost."""
-        file = self.folder / "outcome.json"
+        file = self.folder.path / "outcome.json"
         if not file.exists():
-            shutil.rmtree(self.folder, ignore_errors=True)
+            shutil.rmtree(self.folder.path, ignore_errors=True)
             sittings = [self._sit()]
-            while sittings[-1]["top1"] < (self.goal or 0) and not self._finished() and len(sittings) * SITTING < 2:
+            while sittings[-1]["top1"] < (self.goal or 0) and not self.folder.finished and len(sittings) * SITTING < 2:
                 sittings.append(self._sit())
             result = {**sittings[-1], "seconds": sum(x["seconds"] for x in sittings), "cores": len(self.cores)}
             if self.goal is not None and self.job.seed == 0:
-                result["untrained"] = self._score(self.folder / "start")
+                result["untrained"] = self._score(self.folder.start)
             files.write_json(file, result | {"sittings": sittings})
         return json.loads(file.read_text())
 
-    def _finished(self) -> bool:
-        return RunFolder(self.folder).finished
-
     def _sit(self) -> dict:
-        job, run_folder = replace(self.job, output=str(self.folder)), RunFolder(self.folder)
+        job, run_folder = replace(self.job, output=str(self.folder.path)), self.folder
+        ours = self.name in ("ssltk", WHOLE)
         overrides = ["train.steps=2", "train.batch_size=4"] * self.setting.smoke
         stop_after = None if self.goal is None else SITTING * job.seconds
-        cost = start(self.name.removesuffix(", to its end"), job, self.cores, overrides, stop_after)
+        cost = start("ssltk" if ours else self.name, job, self.cores, overrides, stop_after)
         weights, steps = run_folder.encoder, read_metrics(run_folder.metrics)[-1]["step"]
-        if self.goal is not None and not self._finished():
+        if self.goal is not None and not run_folder.finished:
             checkpoints = Checkpoints(run_folder.checkpoints, None)
             weights, steps = checkpoints.latest(), checkpoints.counters().get("step")
             if weights is None:
                 raise SystemExit(f"{run_folder} was stopped before it could save. Raise --minutes.")
-        ours = self.name.startswith("ssltk")
         batch_size = run_folder.stored().table["train"]["batch_size"] if ours else job.batch_size
         return {"seconds": cost.seconds, "top1": self._score(weights), "images": steps * batch_size}
 
     def _score(self, weights: Path) -> float:
-        images, file = self.images, self.folder / "top1"
+        images, file = self.images, self.folder.path / "top1"
         judge = [sys.executable, "-m", "contestants.judge", weights, images.train, images.test, self.job.device]
         run([*judge, self.setting.amount(10_000, 50_000, 30), file], self.cores)
         return float(file.read_text())

@@ -47,8 +47,8 @@ class Augmentation(nn.Module):
     ) -> dict[str, Tensor]:
         # Each process draws for the whole batch and keeps its rows, so the number of processes changes no view.
         aspect = torch.cat([batch.aspect] * distributed.processes())
-        blank, nothing = torch.zeros((), dtype=torch.uint8).expand(len(aspect), *shape), torch.full(aspect.shape, -1)
-        drawn = self.draw(Batch(blank, aspect, nothing, nothing), generator)
+        blank = torch.zeros((), dtype=torch.uint8).expand(len(aspect), *shape)
+        drawn = self.draw(replace(Batch.of(blank), aspect=aspect), generator)
         rows = distributed.own_rows(len(batch))
         return {name: value[rows].to(device, non_blocking=True) for name, value in drawn.items()}
 
