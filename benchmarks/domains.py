@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from measuring import table, train_all
-from ssltk.report.comparison import mean_and_spread
+from ssltk.commands.compare import mean_and_spread
 from ssltk.runs import read_metrics
 
 ADVERSARY = "constraints.domain_adversary"

@@ -11,8 +11,8 @@ from PIL import Image
 
 import ssltk
 from measuring import alternate, table
+from ssltk.commands.opening import open_model
 from ssltk.data.opening import open_source
-from ssltk.jobs.loading import open_model
 
 
 def main() -> None:

@@ -9,14 +9,14 @@ import torch
 
 from measuring import machine, table
 from ssltk import Context, Features, hardware
+from ssltk.commands.embed import embed_records
+from ssltk.commands.opening import open_model
 from ssltk.data.opening import open_source
 from ssltk.data.skipping import Skipped
 from ssltk.evaluation.extraction import Tap
 from ssltk.evaluation.scoring import describe
 from ssltk.evaluators.knn import Knn
 from ssltk.evaluators.linear import Linear
-from ssltk.jobs.embedding import embed_records
-from ssltk.jobs.loading import open_model
 
 COSTS = (1e-3, 1e-2, 1e-1, 1.0)
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from measuring import table, train_all
-from ssltk.report.comparison import mean_and_spread
+from ssltk.commands.compare import mean_and_spread
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from measuring import table, train_all
-from ssltk.report.comparison import mean_and_spread
+from ssltk.commands.compare import mean_and_spread
 
 
 class Row(NamedTuple):

@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ssltk.commands.embed import embed as embed
+    from ssltk.commands.eval import evaluate as evaluate
     from ssltk.contracts.batch import Batch as Batch
     from ssltk.contracts.batch import Continuous as Continuous
     from ssltk.contracts.batch import Discrete as Discrete
@@ -25,8 +27,6 @@ if TYPE_CHECKING:
     from ssltk.contracts.views import ViewGenerator as ViewGenerator
     from ssltk.errors import UserError as UserError
     from ssltk.hookspecs import hookimpl as hookimpl
-    from ssltk.jobs.embedding import embed as embed
-    from ssltk.jobs.evaluating import evaluate as evaluate
     from ssltk.jobs.training import train as train
     from ssltk.layers import MovingAverage as MovingAverage
     from ssltk.layers import cosine_distance as cosine_distance
@@ -42,8 +42,8 @@ _MODULES = {
     "contracts.views": ["Augmentation", "Pipeline", "ViewGenerator"],
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
-    "jobs.embedding": ["embed"],
-    "jobs.evaluating": ["evaluate"],
+    "commands.embed": ["embed"],
+    "commands.eval": ["evaluate"],
     "jobs.training": ["train"],
     "layers": ["MovingAverage", "cosine_distance", "mlp"],
 }

@@ -75,8 +75,8 @@ def pack(
 def evaluate(model: Model, overrides: Overrides = None) -> None:
     """Score an encoder, on its own data or on data.train=... and data.val=..."""
     with _importing():
-        from ssltk.jobs import evaluating
-    evaluating.evaluate(model, overrides or ())
+        from ssltk.commands.eval import evaluate
+    evaluate(model, overrides or ())
 
 
 @app.command()
@@ -89,8 +89,8 @@ def embed(
 ) -> None:
     """Write each image's features to a file."""
     with _importing():
-        from ssltk.jobs import embedding
-    embedding.embed(model, source, out, layer=layer, overrides=settings or ())
+        from ssltk.commands.embed import embed
+    embed(model, source, out, layer=layer, overrides=settings or ())
 
 
 @app.command()
@@ -105,8 +105,8 @@ def neighbours(
 ) -> None:
     """Find the images nearest to each query, as a table and a contact sheet."""
     with _importing():
-        from ssltk.jobs import searching
-    searching.neighbours(model, source, queries, k, sheet, layer, settings or ())
+        from ssltk.commands.neighbours import neighbours
+    neighbours(model, source, queries, k, sheet, layer, settings or ())
 
 
 @app.command()
@@ -116,8 +116,8 @@ def compare(
 ) -> None:
     """Set runs side by side: mean and spread over seeds, and the options that differ."""
     with _importing():
-        from ssltk.report import comparison
-    comparison.compare(runs, page)
+        from ssltk.commands.compare import compare
+    compare(runs, page)
 
 
 @app.command()
@@ -128,8 +128,8 @@ def plugins(
 ) -> None:
     """List the components by hook point, with their packages and options."""
     with _importing():
-        from ssltk import catalogue
-    print(catalogue.describe(name, file or (), markdown))
+        from ssltk.commands.plugins import describe
+    print(describe(name, file or (), markdown))
 
 
 def main(arguments: list[str] | None = None) -> None:

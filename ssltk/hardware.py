@@ -6,6 +6,7 @@ import platform
 
 import joblib
 import torch
+from torch import nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -31,6 +32,12 @@ def cpu_has_bf16() -> bool:
     if not torch.backends.mkldnn.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return False
     return torch.cpu._is_avx512_bf16_supported() or platform.machine() in ("aarch64", "arm64")
+
+
+def to_channels_last(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _keep_freed_memory() -> None:

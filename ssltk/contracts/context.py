@@ -47,6 +47,8 @@ class Context:
     layers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """One image's shape at each named layer: (channels, height, width), (tokens, channels) or (channels,)."""
     head_projection_dim: int | None = None
+    channels: int = 3
+    """How many channels the images have. Grey, palette and RGB pictures have three."""
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from ssltk.contracts.encoder import Encoder, Framing
 from ssltk.data.decoding import decode
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped, readable
-from ssltk.evaluation.folding import folded
+from ssltk.encoders.folding import folded
 from ssltk.hardware import best_device
 from ssltk.views.geometric import Crop, Flip
 

@@ -12,9 +12,9 @@ import torch
 from ssltk import console, files, runs
 from ssltk.contracts.batch import View
 from ssltk.contracts.terms import Scatter
+from ssltk.encoders.export import export
 from ssltk.evaluation import verdict
 from ssltk.evaluation.results import announce
-from ssltk.jobs.exporting import export
 from ssltk.jobs.fitting import Fitted, sample_batch
 from ssltk.jobs.plan import Plan
 from ssltk.recipe.reading import shown

@@ -20,9 +20,9 @@ from ssltk.data.canvas import collate, stretch
 from ssltk.data.opening import open_source
 from ssltk.data.skipping import readable
 from ssltk.data.sources import Source
+from ssltk.encoders.export import export
 from ssltk.errors import UserError, under
 from ssltk.evaluation.monitor import Monitor
-from ssltk.jobs.exporting import export
 from ssltk.jobs.plan import Plan
 from ssltk.training import trackers
 from ssltk.training.checkpoints import Checkpoints

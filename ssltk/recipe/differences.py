@@ -15,6 +15,7 @@ INCIDENTAL = (
     "train.compile",
     "train.log_every",
     "train.profile",
+    "train.replay",
     "train.threads",
     "train.trackers",
 )

@@ -17,7 +17,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 MAX_RECIPE_BYTES = 1 << 20
-_PATH_KEY = re.compile(r"((data|evaluation)\.(train|val)(\..+)?|plugins|output)")
+_PATH_KEY = re.compile(r"((data|evaluation)\.(train|val)(\..+)?|data\.root|plugins|output)")
 
 
 @dataclass(frozen=True)

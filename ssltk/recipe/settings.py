@@ -24,6 +24,12 @@ class Data:
     workers: NonNegativeInt | None = None
     shuffle: PositiveInt = 2000
     max_skipped: Share = 0.1
+    columns: dict[str, str | int] = field(default_factory=dict)
+    root: str | None = None
+    minus_one: Literal["auto", "unlabelled", "class"] = "auto"
+    channels: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
+    range: tuple[float, float] | tuple[tuple[float, float], ...] | None = None
+    align_domains: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +63,7 @@ class Train:
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"
+    replay: bool | Literal["auto"] = "auto"
     threads: PositiveInt | None = None
     checkpoint_every: PositiveInt | None = None
     log_every: PositiveInt = 10
@@ -76,6 +83,7 @@ class Evaluation:
     max_images: Annotated[int, Field(ge=2)] = 50_000
     every: PositiveInt | None = None
     report: bool = True
+    baselines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

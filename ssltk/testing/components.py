@@ -14,10 +14,10 @@ from torch import Tensor
 from ssltk.contracts.batch import Discrete, Layout, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Features
+from ssltk.encoders.export import export
 from ssltk.errors import UserError
 from ssltk.evaluation.results import numbers_of
 from ssltk.evaluation.scoring import scores_of
-from ssltk.jobs.exporting import export
 from ssltk.testing.trial import (
     IMAGES,
     NAMES,

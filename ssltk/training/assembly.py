@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from ssltk.contracts.context import Context, Inventory
-from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.views import ViewGenerator
+from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError
 from ssltk.recipe.resolved import Recipe
 from ssltk.seeds import derive
@@ -50,20 +50,3 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
         context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
     return Method(views, Objective(encoder, terms, views.groups, len(inventory.domains)), context, resolution)
-
-
-@torch.no_grad()
-def measure_layers(encoder: Encoder, size: int) -> dict[str, tuple[int, ...]]:
-    """Shapes come from a forward pass, because what models declare is often not their output's width."""
-    training = encoder.training
-    try:
-        layers = encoder.eval()(torch.zeros(2, 3, size, size, device=next(encoder.parameters()).device))
-    except (RuntimeError, AssertionError) as error:
-        if not type(encoder).__module__.startswith("ssltk."):
-            raise
-        raise OptionError("encoder", f"it cannot take images of {size} px ({error}). Change views.size.") from None
-    finally:
-        encoder.train(training)
-    if not isinstance(layers, dict) or getattr(layers.get("features"), "ndim", 0) != 2:
-        raise OptionError("encoder", f'{type(encoder).__name__} must return a dict with "features" [batch, dim].')
-    return {name: tuple(value.shape[1:]) for name, value in layers.items()}

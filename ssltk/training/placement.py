@@ -6,6 +6,7 @@ import torch
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
+from ssltk.hardware import to_channels_last
 from ssltk.training.assembly import Method
 
 
@@ -16,12 +17,6 @@ def place(method: Method, device: torch.device, dtype: torch.dtype) -> None:
     to_channels_last(method.objective)
     if device.type == "cpu":
         avoid_onednn_faults(method.objective, dtype)
-
-
-def to_channels_last(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def synchronise_batch_norm(model: nn.Module) -> None:

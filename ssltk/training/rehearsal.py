@@ -11,6 +11,7 @@ from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Term
 from ssltk.errors import OptionError, UserError, under
+from ssltk.made_up import made_up_batch
 from ssltk.training.assembly import Method
 from ssltk.training.objective import Weighted
 from ssltk.training.resolution import reduced, reduced_side
@@ -22,15 +23,6 @@ IMAGES = 13
 @dataclass(frozen=True)
 class Findings:
     reads_labels: bool
-
-
-def made_up_batch(count: int, canvas: int, domain_count: int, class_count: int = 1, seed: int = 0) -> Batch:
-    generator = torch.Generator().manual_seed(seed)
-    coarse = torch.rand(count, 3, 4, 4, generator=generator)
-    pixels = (255 * nn.functional.interpolate(coarse, canvas, mode="bilinear")).byte()
-    rows = torch.arange(count)
-    domains = rows % domain_count if domain_count else torch.full((count,), -1)
-    return Batch(pixels, torch.ones(count), rows // 2 % class_count, domains)
 
 
 def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:

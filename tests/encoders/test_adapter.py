@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import ssltk
 from ssltk.encoders.adapter import TimmEncoder
-from ssltk.evaluation.folding import folded
+from ssltk.encoders.folding import folded
 from ssltk.training.assembly import measure_layers
 from ssltk.training.placement import synchronise_batch_norm
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from ssltk import console, hardware
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
+from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError, UserError, unknown
+from ssltk.hardware import to_channels_last
 from ssltk.recipe.merge import Table, leaves
 from ssltk.recipe.reading import Draft, Overrides, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 from ssltk.runs import RunFolder
-from ssltk.training.assembly import measure_layers
-from ssltk.training.placement import to_channels_last
 
 CHANGEABLE = ("data", "evaluation", "evaluators", "encoder.layers", "views.size", "train.threads", "plugins", "output")
 FOR_TIMM_MODELS: Table = {"knn": {}, "linear": {}, "rankme": {}}

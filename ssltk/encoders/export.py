@@ -10,7 +10,7 @@ from ssltk import files
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.errors import OptionError
-from ssltk.training.rehearsal import made_up_batch
+from ssltk.made_up import made_up_batch
 
 
 @torch.no_grad()

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ssltk import console, files
+from ssltk.commands.opening import Model, open_model
 from ssltk.data.opening import open_source
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
 from ssltk.errors import UserError
 from ssltk.evaluation.extraction import Extracted, Tap, extract, frame
-from ssltk.jobs.loading import Model, open_model
 from ssltk.recipe.reading import Overrides
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from ssltk import console, files
+from ssltk.commands.embed import embed_records, embed_source
+from ssltk.commands.opening import open_model
 from ssltk.data.decoding import Unreadable, decode
 from ssltk.data.opening import open_source
 from ssltk.data.records import Record
@@ -13,8 +15,6 @@ from ssltk.data.skipping import Skipped
 from ssltk.errors import UserError
 from ssltk.evaluation.extraction import Tap
 from ssltk.evaluators.nearest import nearest
-from ssltk.jobs.embedding import embed_records, embed_source
-from ssltk.jobs.loading import open_model
 from ssltk.recipe.reading import Overrides
 
 CELL, GAP = 128, 6

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ssltk import console, files, runs
+from ssltk.commands.opening import open_model
 from ssltk.data.skipping import Skipped
 from ssltk.errors import OptionError
 from ssltk.evaluation import verdict
 from ssltk.evaluation.results import announce
 from ssltk.evaluation.scoring import Panel, open_sets
-from ssltk.jobs.loading import open_model
 from ssltk.recipe.merge import leaves, merge
 from ssltk.recipe.reading import Overrides, parse_overrides, shown
 from ssltk.runs import RunFolder
