@@ -23,14 +23,15 @@ if TYPE_CHECKING:
     from ssltk.contracts.terms import Scatter as Scatter
     from ssltk.contracts.terms import Term as Term
     from ssltk.contracts.views import Augmentation as Augmentation
-    from ssltk.contracts.views import Pipeline as Pipeline
     from ssltk.contracts.views import ViewGenerator as ViewGenerator
     from ssltk.errors import UserError as UserError
     from ssltk.hookspecs import hookimpl as hookimpl
     from ssltk.jobs.training import train as train
+    from ssltk.layers import Frozen as Frozen
     from ssltk.layers import MovingAverage as MovingAverage
     from ssltk.layers import cosine_distance as cosine_distance
     from ssltk.layers import mlp as mlp
+    from ssltk.views.pipeline import Pipeline as Pipeline
 
 _MODULES = {
     "contracts.batch": ["Batch", "Continuous", "Discrete", "View"],
@@ -39,13 +40,14 @@ _MODULES = {
     "contracts.evaluator": ["Evaluator", "Features"],
     "contracts.step": ["Step"],
     "contracts.terms": ["Constraint", "Head", "Scatter", "Term"],
-    "contracts.views": ["Augmentation", "Pipeline", "ViewGenerator"],
+    "contracts.views": ["Augmentation", "ViewGenerator"],
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
     "commands.embed": ["embed"],
     "commands.eval": ["evaluate"],
     "jobs.training": ["train"],
-    "layers": ["MovingAverage", "cosine_distance", "mlp"],
+    "layers": ["Frozen", "MovingAverage", "cosine_distance", "mlp"],
+    "views.pipeline": ["Pipeline"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

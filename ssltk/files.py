@@ -3,21 +3,29 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ssltk.errors import UserError
 
+Ours = Callable[[Path], bool]
+"""Whether an existing path holds a command's own earlier output."""
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `path`. What is written there reaches the disk, and then takes `path`'s place."""
+def replacing(path: Path, ours: Ours | None = None) -> Iterator[Path]:
+    """Yield a hidden path beside `path`. What is written there reaches the disk, and then takes `path`'s place.
+
+    Wherever a user names the path, give `ours`: what is there and is not the command's own is then refused.
+    """
+    _refuse_others(path, ours)
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
+        _refuse_others(path, ours)
         _publish(draft, path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}.") from None
@@ -25,11 +33,17 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, ours: Ours | None = None) -> None:
     """Fail before a long job, not after it."""
+    _refuse_others(path, ours)
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"cannot write {path}: {folder} is not a writable folder.")
+
+
+def _refuse_others(path: Path, ours: Ours | None) -> None:
+    if ours and os.path.lexists(path) and not (path.exists() and ours(path)):
+        raise UserError(f"{path} exists, and this command did not write it. Name another, or move it away.")
 
 
 def _publish(draft: Path, path: Path) -> None:
@@ -42,9 +56,9 @@ def _publish(draft: Path, path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    elif path.exists():
+    elif os.path.lexists(path):
         path.unlink()
 
 

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssltk import distributed
+from ssltk.devices import may_read
+from ssltk.hardware import to_channels_last
 
 
 def cosine_distance(a: Tensor, b: Tensor) -> Tensor:
@@ -46,20 +49,64 @@ def mlp(
 
 
 class MovingAverage(nn.Module):
-    """A copy of a module whose parameters trail the original's. The momentum rises to 1 along a cosine."""
+    """A copy of a module whose parameters trail the original's. The momentum rises along a cosine to `final_momentum`.
 
-    def __init__(self, module: nn.Module, momentum: float) -> None:
+    The copy has no dropout or stochastic depth. Its BatchNorm uses each batch's statistics if the original's does.
+    """
+
+    def __init__(self, module: nn.Module, momentum: float, final_momentum: float = 1.0) -> None:
         super().__init__()
         self.module = copy.deepcopy(module).requires_grad_(False)
-        self.momentum = momentum
+        self.momentum, self.final_momentum = momentum, final_momentum
+        for part in self.module.modules():
+            part.training = part.training and hasattr(part, "running_var")
 
     def forward(self, *inputs: Tensor) -> Any:
         return self.module(*inputs)
 
     @torch.no_grad()
     def follow(self, original: nn.Module, progress: Tensor | float) -> None:
-        share = (1 - self.momentum) * (1 + math.cos(math.pi * float(progress))) / 2
-        torch._foreach_lerp_(list(self.module.parameters()), list(original.parameters()), share)
+        own: Any = list(self.module.parameters())
+        theirs: Any = list(original.parameters())
+        if not isinstance(progress, Tensor) or may_read(progress):
+            torch._foreach_lerp_(own, theirs, self._share(math.cos(math.pi * float(progress))))
+        else:
+            gaps = torch._foreach_sub(theirs, own)
+            torch._foreach_mul_(gaps, self._share(torch.cos(math.pi * progress)))
+            torch._foreach_add_(own, gaps)
+
+    def _share(self, cosine: Any) -> Any:
+        """1 - momentum: how much of the gap a step closes."""
+        return 1 - self.final_momentum + (self.final_momentum - self.momentum) * (1 + cosine) / 2
+
+
+class Frozen(nn.Module):
+    """A teacher. It follows its owner to the device, stays in eval mode, and is in no optimiser or checkpoint."""
+
+    module: Any
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        to_channels_last(module)
+        vars(self)["module"] = module.eval().requires_grad_(False)  # Not as a child, which torch would find.
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Frozen":
+        self.module._apply(fn)
+        return self
+
+
+@contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Afterwards each part trains only if it did before, which `model.train()` would not respect."""
+    modes = {name: part.training for name, part in model.named_modules()}
+    try:
+        yield
+    finally:
+        for name, part in model.named_modules():
+            part.training = modes.get(name, part.training)
 
 
 def spread(vectors: Tensor) -> Tensor:

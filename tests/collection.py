@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import ssltk
-from ssltk.contracts.step import Wiring
+from ssltk.training.objective import untimed
 
 ROOT = Path(__file__).parent.parent
 PRELAX = [
@@ -123,9 +124,11 @@ def given_step(head=None, domains=None, views=None, progress=0.0, **cached):
     prefixes = {"features": "layer:features", "maps": "layer:map"}
     cache = {f"{prefixes.get(kind, kind)}:{view}": x for kind, by_view in cached.items() for view, x in by_view.items()}
     count = len(next(iter(cache.values())))
-    wiring = Wiring(None, head or ssltk.Head(), domain_count=0 if domains is None else max(int(domains.max()) + 1, 2))
+    model = SimpleNamespace(encoder=None, head=head or ssltk.Head(), groups={}, dtype=torch.float32, timed=untimed)
+    model.domain_count = 0 if domains is None else max(int(domains.max()) + 1, 2)
+    model.generator = torch.Generator().manual_seed(0)
     domains = torch.full((count,), -1) if domains is None else domains
-    return ssltk.Step(wiring, views or {}, torch.arange(count) % 3, domains, torch.tensor(progress), cache)
+    return ssltk.Step(model, views or {}, torch.arange(count) % 3, domains, torch.tensor(progress), cache=cache)
 
 
 class Trap:

@@ -7,7 +7,8 @@ import pytest
 from collection import ROOT, metrics_of
 
 import ssltk
-from ssltk import catalogue, testing
+from ssltk import testing
+from ssltk.commands import plugins
 from ssltk.errors import OptionError
 from ssltk.recipe import settings
 from ssltk.recipe.options import options_of
@@ -53,7 +54,7 @@ def test_an_example_plugin_conforms_and_trains(train, name, code):
 
 def test_the_reference_page_is_current():
     ours = [entry for entry in Registry().entries if entry.package.replace("_", " ").split()[0] == "ssltk"]
-    assert page("components.md").strip() == catalogue.reference_page(ours), "run: ssltk plugins --markdown"
+    assert page("components.md").strip() == plugins.reference_page(ours), "run: ssltk plugins --markdown"
 
 
 def test_the_recipe_page_has_every_core_key_and_a_valid_example():

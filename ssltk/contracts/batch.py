@@ -1,9 +1,12 @@
 """Images on their way from the data to the encoder."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+
+from ssltk.devices import moved
 
 
 @dataclass(frozen=True)
@@ -11,13 +14,15 @@ class Batch:
     """One process's images, each stretched to the same square canvas."""
 
     pixels: Tensor
-    """[batch, 3, canvas, canvas], uint8."""
+    """[batch, channels, canvas, canvas]: uint8 for ordinary pictures, and otherwise float32 from 0 to 1."""
     aspect: Tensor
     """[batch], on the CPU: each image's width over its height before it was stretched."""
     labels: Tensor
     """[batch]: an index into `Context.classes`, or -1."""
     domains: Tensor
     """[batch]: an index into `Context.domains`, or -1."""
+    indices: Tensor | None = None
+    """[batch]: each image's place in a cached set."""
 
     def __len__(self) -> int:
         return len(self.aspect)
@@ -30,15 +35,27 @@ class Batch:
 
     def take(self, rows: Tensor) -> "Batch":
         """The images at some indices, which are on the CPU."""
-        there = rows.to(self.pixels.device, non_blocking=True)
+        there = moved(rows, self.pixels.device)
         pixels = self.pixels.permute(0, 2, 3, 1).index_select(0, there).permute(0, 3, 1, 2)  # Whole rows, as stored.
-        return Batch(pixels, self.aspect[rows], self.labels[there], self.domains[there])
+        indices = None if self.indices is None else self.indices[there]
+        return Batch(pixels, self.aspect[rows], self.labels[there], self.domains[there], indices)
 
     def to(self, device: torch.device) -> "Batch":
-        pixels, labels, domains = (
-            tensor.to(device, non_blocking=True) for tensor in (self.pixels, self.labels, self.domains)
-        )
-        return Batch(pixels, self.aspect, labels, domains)
+        return self._changed(lambda tensor: moved(tensor, device))
+
+    def pin_memory(self) -> "Batch":
+        """What a DataLoader's pinning thread calls."""
+        return self._changed(Tensor.pin_memory)
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        indices = None if self.indices is None else change(self.indices)
+        return Batch(change(self.pixels), self.aspect, change(self.labels), change(self.domains), indices)
+
+
+def to_floats(pixels: Tensor) -> Tensor:
+    """Stored pixels as a contiguous float32 copy, from 0 to 1."""
+    floats = pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return floats.div_(255) if pixels.dtype == torch.uint8 else floats
 
 
 @dataclass(frozen=True)
@@ -46,9 +63,16 @@ class View:
     """One transformed copy of a batch."""
 
     pixels: Tensor
-    """[batch, 3, size, size], float32 from 0 to 1."""
+    """[batch, channels, size, size], float32 from 0 to 1."""
     parameters: dict[str, Tensor] = field(default_factory=dict)
     """What was drawn for each image, under "<augmentation>.<parameter>"."""
+    mask: Tensor | None = None
+    """[batch, patches], bool: the patches that the encoder does not see, row by row."""
+    keep: int | None = None
+    """If set, hidden patches are dropped, and each image must keep exactly this many. Otherwise they are replaced."""
+
+    def masked(self, mask: Tensor, keep: int | None = None) -> "View":
+        return replace(self, mask=mask, keep=keep)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,9 @@ class Context:
     head_projection_dim: int | None = None
     channels: int = 3
     """How many channels the images have. Grey, palette and RGB pictures have three."""
+    images: int | None = None
+    """How many images the training set has, if that is known without reading it."""
+    load_encoder: Callable[..., Any] | None = None
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -67,6 +70,14 @@ class Context:
         if self.head_projection_dim is None:
             raise not_offered("projector")
         return self.head_projection_dim
+
+    def build_encoder(self, name: str | nn.Module, size: int | None = None) -> Any:
+        """A timm model or a run's encoder, with its weights and in eval mode. Wrap it in `ssltk.Frozen`.
+
+        It takes these images' channels, and views of side `size`: by default the one at which it is best used.
+        """
+        assert self.load_encoder is not None
+        return self.load_encoder(name, size, self.channels)
 
     def layer_shape(self, layer: str) -> tuple[int, ...]:
         if layer not in self.layers:

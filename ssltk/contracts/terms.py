@@ -1,10 +1,12 @@
 """The contracts of heads and constraints: the terms of the objective."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
+from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, not_offered
 
 if TYPE_CHECKING:
@@ -36,6 +38,8 @@ class Criterion(nn.Module):
 
     default_weight: ClassVar[float] = 1.0
     default_ramp: ClassVar[float] = 0.0
+    replayable: bool = False
+    """Whether it keeps no state in Python and reads no tensor's value, so that it may be recorded."""
 
     def __init__(self, context: Context | None = None) -> None:
         super().__init__()
@@ -44,6 +48,11 @@ class Criterion(nn.Module):
         """The loss, computed with autocast off."""
         raise NotImplementedError
 
+    def prepare(self, batches: Iterable[Batch]) -> None:
+        """Runs without gradients before training starts or resumes, if the set is cached: the place to compute
+        something once for each image. The batches are all its canvases, in the order of `Step.indices`.
+        """
+
     def after_step(self, step: "Step") -> None:
         """Runs without gradients after each optimiser step: the place for averages, queues and centres."""
 
@@ -51,6 +60,13 @@ class Criterion(nn.Module):
         """Settings for some of the parameters: "params" with "lr_scale", "constant_lr" or "weight_decay".
 
         For a critic, "unweighted" makes them learn as if the term's weight were 1, and "no_momentum" without lag.
+        """
+        return []
+
+    def review(self, logs: dict[str, float], scores: dict[str, Any]) -> list[str]:
+        """Notes for the user, from the run's results and from its own logs' means over the last tenth of the steps.
+
+        `logs` also has "loss", "measure" if there is one, and "at_most" or "at_least" if the recipe sets it.
         """
         return []
 
@@ -77,6 +93,10 @@ class Head(Criterion):
     def target(self, step: "Step", view: str) -> Tensor:
         """What a view's prediction is pulled towards. It runs under autocast, and its result is detached."""
         raise not_offered("target")
+
+    def target_layers(self, step: "Step", view: str) -> dict[str, Tensor]:
+        """The named layers of the encoder that makes the target. It runs under autocast, once for each view."""
+        raise not_offered("target encoder")
 
     def _offered(self, part: str) -> nn.Module:
         module = getattr(self, part, None)

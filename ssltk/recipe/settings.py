@@ -36,6 +36,8 @@ class Data:
 class Optimizer:
     lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
+    decay_all: bool = False
+    use_no_weight_decay: bool = True
     momentum: Share = 0.9
     clip_norm: PositiveFloat | None = None
     encoder_lr_scale: NonNegativeFloat | None = None

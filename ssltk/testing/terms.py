@@ -59,7 +59,7 @@ def check_head(cls: type, *, same_gradients: bool = False, recipe: Table | None 
         raise AssertionError(f"{cls.__name__}: the rehearsal refuses it: {error}") from None
     _check_finite(cls, trial)
     _check_term(cls, trial, same_gradients)
-    head = trial.rehearsed().objective.wiring.head
+    head = trial.rehearsed().objective.head
     offers = getattr(head, "projector", None) is not None
     expect(not offers or head.projection_dim, cls, "it has a projector, so set self.projection_dim to its width.")
 
@@ -101,7 +101,7 @@ def _check_gradients(cls: type, trial: Trial) -> None:
     method = trial.rehearsed()
     objective = method.objective
     term = next(term for term in objective.terms if term.name == SUBJECT)
-    loss = term(Step(objective.wiring, *_inputs(method))).loss.sum()
+    loss = term(Step(objective, *_inputs(method))).loss.sum()
     if loss.requires_grad:
         loss.backward()
     reached = any(parameter.grad is not None for parameter in objective.encoder.parameters())

@@ -29,7 +29,7 @@ class Loop:
         trainer, pace, first = self.trainer, _Pace(self.batch_size), self.trainer.done
         with Interrupts() as interrupts, console.progress("training", trainer.steps, first) as advance:
             while trainer.done < trainer.steps:
-                with trainer.objective.wiring.timed("data"):
+                with trainer.objective.timed("data"):
                     batch = pace.fetch(batches)
                 readings = trainer.step(batch)
                 step, last = trainer.done, trainer.done == trainer.steps

@@ -1,14 +1,15 @@
 """Encoder, head and constraints as one module: what Accelerate wraps and torch.compile sees."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ssltk.contracts.batch import View
 from ssltk.contracts.encoder import Encoder
-from ssltk.contracts.step import Step, Wiring
+from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Criterion, Head, Term
 from ssltk.recipe.settings import Weighting
 from ssltk.training.weights import Weight
@@ -34,7 +35,11 @@ class Weighted(nn.Module):
             torch._foreach_div_(gradients, self.factor(progress).mean())
 
     def forward(self, step: Step) -> Term:
+        usual = step.run_dtype
+        if self.has_critic and usual == torch.float16:
+            step.run_dtype = torch.float32  # A weight near 0 would take the critic's gradient below fp16's range.
         result = self.criterion(step)
+        step.run_dtype = usual
         return result if isinstance(result, Term) else Term(result)
 
 
@@ -44,6 +49,11 @@ class Outcome(NamedTuple):
     """Detached scalars for the logs."""
     measures: dict[str, Tensor]
     cache: dict[str, Tensor]
+    added_views: dict[str, View]
+
+
+def untimed(section: str) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 class Objective(nn.Module):
@@ -52,35 +62,43 @@ class Objective(nn.Module):
     ) -> None:
         """The first term is the head."""
         super().__init__()
-        head = terms[0].criterion
-        assert isinstance(head, Head)
         self.encoder = encoder
         self.by_key = nn.ModuleDict({term.key.replace(".", "/"): term for term in terms})
-        self.wiring = Wiring(encoder, head, groups, domain_count)
+        self.groups: Mapping[str, Sequence[str]] = {view: list(group) for group in groups for view in group}
+        self.domain_count, self.dtype = domain_count, torch.float32
+        self.generator: torch.Generator | None = None
+        self.timed: Callable[[str], AbstractContextManager[None]] = untimed
+
+    @property
+    def head(self) -> Head:
+        return cast(Head, self.terms[0].criterion)
 
     @property
     def terms(self) -> list[Weighted]:
-        return list(self.by_key.values())  # type: ignore[arg-type]
+        return cast(list[Weighted], list(self.by_key.values()))
 
-    def forward(self, views: dict[str, View], labels: Tensor, domains: Tensor, progress: Tensor) -> Outcome:
-        step = Step(self.wiring, views, labels, domains, progress)
+    def forward(
+        self, views: dict[str, View], labels: Tensor, domains: Tensor, progress: Tensor, indices: Tensor | None = None
+    ) -> Outcome:
+        step = Step(self, views, labels, domains, progress, indices)
         losses, measures = [], {}
         readings: dict[str, Tensor] = {}
         with torch.autocast(labels.device.type, enabled=False):
             for weighted in self.terms:
-                with self.wiring.timed(weighted.name):
+                with self.timed(weighted.name):
                     term = weighted(step)
                     losses.append((weighted.factor(progress) * term.loss).sum())
                 measures[weighted.key] = (term.loss if term.measure is None else term.measure).detach()
                 readings.update(_readings(weighted, term))
         loss = torch.stack(losses).sum()
         cache = {key: value.detach() for key, value in step.cache.items()}
-        return Outcome(loss, {"loss": loss.detach(), **readings}, measures, cache)
+        added = {name: view for name, view in step.views.items() if name not in views}
+        return Outcome(loss, {"loss": loss.detach(), **readings}, measures, cache, added)
 
     @torch.no_grad()
     def after_step(self, step: Step, measures: dict[str, Tensor]) -> None:
         for weighted in self.terms:
-            with self.wiring.timed(weighted.name):
+            with self.timed(weighted.name):
                 weighted.criterion.after_step(step)
                 if weighted.weight.bounded:
                     weighted.weight.ascend(measures[weighted.key])

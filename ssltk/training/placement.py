@@ -13,7 +13,7 @@ from ssltk.training.assembly import Method
 def place(method: Method, device: torch.device, dtype: torch.dtype) -> None:
     method.views.to(device)
     method.objective.to(device)
-    method.objective.wiring.dtype = dtype
+    method.objective.dtype = dtype
     to_channels_last(method.objective)
     if device.type == "cpu":
         avoid_onednn_faults(method.objective, dtype)

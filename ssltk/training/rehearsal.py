@@ -29,12 +29,12 @@ def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:
     """Also sizes the multipliers, and freezes the parameters that get no gradient, which DDP would wait for."""
     objective = method.objective
     before = {name: copy.deepcopy(value) for name, value in objective.state_dict().items() if not _is_lazy(value)}
-    domain_count = objective.wiring.domain_count
+    domain_count = objective.domain_count
     batch = made_up_batch(IMAGES, canvas, domain_count).to(device)
     with under("views"):
         views = method.views(batch, torch.Generator().manual_seed(0))
         _check_views(views, method, len(batch))
-    step = Step(objective.wiring, views, batch.labels, batch.domains, torch.tensor(0.5, device=device))
+    step = Step(objective, views, batch.labels, batch.domains, torch.tensor(0.5, device=device))
     losses = []
     for weighted in objective.terms:
         with under(weighted.key):
@@ -63,7 +63,7 @@ def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:
 @torch.no_grad()
 def _try_reduced(method: Method, views: dict[str, View], batch: Batch, share: float) -> None:
     progress = torch.zeros((), device=batch.labels.device)
-    step = Step(method.objective.wiring, views, batch.labels, batch.domains, progress)
+    step = Step(method.objective, views, batch.labels, batch.domains, progress)
     for weighted in method.objective.terms:
         try:
             weighted(step)

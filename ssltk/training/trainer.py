@@ -25,6 +25,7 @@ class Trainer:
         self.views, self.objective, self.accelerator = method.views, method.objective, accelerator
         self.seed, self.clip_norm, self.steps, self.done = recipe.train.seed, recipe.optimizer.clip_norm, steps, 0
         self.resolution = method.resolution
+        self.objective.generator = torch.Generator(accelerator.device)
         if accelerator.num_processes > 1 and accelerator.device.type == "cuda":
             synchronise_batch_norm(self.objective)
         optimizer = build_optimizer(self.objective, recipe.optimizer_name, recipe.optimizer)
@@ -32,17 +33,18 @@ class Trainer:
         self.schedule = Schedule(recipe.schedule_name, recipe.schedule, recipe.optimizer.lr, steps, pretrained)
         self.stopwatch = Stopwatch(accelerator.device) if recipe.train.profile else None
         if self.stopwatch:
-            self.objective.wiring.timed = self.stopwatch
+            self.objective.timed = self.stopwatch
         # A small model's kernels take a GPU less time than launching them does, and a CUDA graph launches all at once.
         self.graphed = compiled and accelerator.device.type == "cuda" and accelerator.num_processes == 1
         if compiled:
             self.objective.compile(dynamic=False, mode="reduce-overhead" if self.graphed else None)
-        self.model, self.optimizer = accelerator.prepare(self.objective.train(), optimizer)
+        self.model, self.optimizer = accelerator.prepare(self.objective, optimizer)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """Train on one batch, and return what there is to log, which the next step may overwrite."""
-        device, timed = self.accelerator.device, self.objective.wiring.timed
+        device, timed = self.accelerator.device, self.objective.timed
         _seed_globally(derive(self.seed, "step", self.done, self.accelerator.process_index), device)
+        self.objective.generator.manual_seed(derive(self.seed, "shared", self.done))
         with timed("views"):
             batch = batch.to(device)
             views = self.views(batch, torch.Generator().manual_seed(derive(self.seed, "views", self.done)))
@@ -51,7 +53,7 @@ class Trainer:
         progress_there = progress.to(device, non_blocking=True)
         if self.graphed:
             torch.compiler.cudagraph_mark_step_begin()
-        outcome = self.model(views, batch.labels, batch.domains, progress_there)
+        outcome = self.model(views, batch.labels, batch.domains, progress_there, batch.indices)
         if self.stopwatch:
             self.stopwatch.follow_backward(outcome.loss)
         with timed("other"):
@@ -65,7 +67,15 @@ class Trainer:
             self.optimizer.step()
             self.optimizer.zero_grad()
         # This progress stays on the CPU, where a momentum can be read from it at no cost.
-        step = Step(self.objective.wiring, views, batch.labels, batch.domains, progress, outcome.cache)
+        step = Step(
+            self.objective,
+            views | outcome.added_views,
+            batch.labels,
+            batch.domains,
+            progress,
+            batch.indices,
+            outcome.cache,
+        )
         self.objective.after_step(step, outcome.measures)
         self.done += 1
         embedding = next((value for key, value in outcome.cache.items() if key.startswith("layer:features")), None)
@@ -85,7 +95,7 @@ class Trainer:
         self.objective.eval()
         try:
             with torch.no_grad():
-                wiring = self.objective.wiring
+                wiring = self.objective
                 yield (Step(wiring, self.views(x, generator), x.labels, x.domains, progress) for x in moved)
         finally:
             self.objective.train()

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from ssltk.contracts.batch import Batch, Continuous, Discrete
+from ssltk.contracts.batch import Batch, Continuous, Discrete, to_floats
 from ssltk.contracts.context import Context
-from ssltk.contracts.views import Augmentation, to_floats
+from ssltk.contracts.views import Augmentation
+from ssltk.devices import may_read
 from ssltk.errors import UserError
 from ssltk.recipe.options import Share
 from ssltk.views.drawing import Interval, coin, uniform
@@ -26,6 +27,7 @@ class _Cutting(Augmentation):
     """Cuts out a "box", given as centre x, centre y, width and height in shares of the image, and resizes it."""
 
     resizes = True
+    replayable = True
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -37,9 +39,9 @@ class _Cutting(Augmentation):
         vertical, horizontal = resampling(top, tall, height, self.size), resampling(left, wide, width, self.size)
         return filter_axes(pixels, vertical, horizontal).clamp_(0, 1)
 
-    def _apply_to_bytes(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:
-        if not pixels.is_cpu or pixels.shape[-1] < LARGE_CANVAS:
-            return super()._apply_to_bytes(pixels, parameters)
+    def apply_to_canvas(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        if not may_read(pixels) or pixels.shape[-1] < LARGE_CANVAS:
+            return super().apply_to_canvas(pixels, parameters)
         boxes = self._in_pixels(parameters["box"], pixels).int().tolist()
         crops = (pixels[row : row + 1, :, y : y + h, x : x + w] for row, (x, y, w, h) in enumerate(boxes))
         return to_floats(torch.cat([F.interpolate(crop, self.size, mode="bilinear", antialias=True) for crop in crops]))
@@ -100,6 +102,7 @@ class Flip(Augmentation):
     """Mirror left and right."""
 
     predictable = {"applied": Discrete(2)}  # noqa: RUF012
+    replayable = True
 
     def __init__(self, context: Context, *, p: Share = 0.5) -> None:
         super().__init__()
@@ -116,6 +119,7 @@ class QuarterTurn(Augmentation):
     """Turn anticlockwise by 0, 90, 180 or 270 degrees, each as likely as the others."""
 
     predictable = {"turns": Discrete(4)}  # noqa: RUF012
+    replayable = True
 
     def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         return {"turns": torch.randint(4, (len(batch),), generator=generator)}

@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.context import Context
-from ssltk.contracts.views import Pipeline, ViewGenerator
+from ssltk.contracts.views import Draws, ViewGenerator
 from ssltk.errors import OptionError, under, unknown
 from ssltk.recipe.merge import merge
 from ssltk.recipe.options import validate
 from ssltk.views.geometric import QuarterTurn
+from ssltk.views.pipeline import Pipeline
 
 TURNS = "quarter_turn.turns"
 STANDARD: dict[str, Any] = {"crop": {}, "flip": {}, "color_jitter": {}, "grayscale": {}}
@@ -35,6 +36,8 @@ class MultiView(ViewGenerator):
     `each.x2` holds one view's own `size` and `augmentations`, which are merged over the shared ones. Any other name
     with a `count`, such as `each.local = {size = 96, count = 6}`, adds the views local1 to local6.
     """
+
+    replayable = True
 
     def __init__(
         self,
@@ -69,15 +72,21 @@ class MultiView(ViewGenerator):
             for name in names:
                 self.sizes[name], self.layouts[name] = own.size or size, pipeline.layout
                 pipelines.append(pipeline)
-        self.pipelines = nn.ModuleList(pipelines)
+        self.pipelines: Any = nn.ModuleList(pipelines)
         self.turn = QuarterTurn() if rotated else None
         if rotated:
             self.sizes["x3"] = self.sizes["x1"]
             self.layouts["x3"] = self.layouts["x1"] | {TURNS: QuarterTurn.predictable["turns"]}
 
-    def forward(self, batch: Batch, generator: torch.Generator) -> dict[str, View]:
-        views = {name: pipeline(batch, generator) for name, pipeline in zip(self.sizes, self.pipelines, strict=False)}
+    def draw(self, batch: Batch, generator: torch.Generator) -> Draws:
+        draws = {name: x.draw(batch, generator) for name, x in zip(self.sizes, self.pipelines, strict=False)}
         if self.turn is not None:
-            pixels, drawn = self.turn(views["x1"].pixels, batch, generator)
-            views["x3"] = View(pixels, views["x1"].parameters | {TURNS: drawn["turns"]})
+            draws["x3"] = self.turn.draw_own_rows(batch.pixels.shape[1:], batch, generator)
+        return draws
+
+    def render(self, pixels: Tensor, draws: Draws) -> dict[str, View]:
+        views = {name: x.render(pixels, draws[name]) for name, x in zip(self.sizes, self.pipelines, strict=False)}
+        if self.turn is not None:
+            turned = self.turn.apply(views["x1"].pixels, draws["x3"])
+            views["x3"] = View(turned, views["x1"].parameters | {TURNS: draws["x3"]["turns"]})
         return views

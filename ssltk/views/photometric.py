@@ -39,6 +39,7 @@ def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
 
 class _Sometimes(Augmentation):
     predictable = {"applied": Discrete(2)}  # noqa: RUF012
+    replayable = True
     p: float
 
     def draw(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
@@ -49,6 +50,7 @@ class ColorJitter(_Sometimes):
     """Change brightness, contrast, saturation and hue by up to the given amounts, in a random order."""
 
     predictable = {"applied": Discrete(2), "offsets": Continuous(4)}  # noqa: RUF012
+    needs_rgb = True
 
     def __init__(
         self,
@@ -101,6 +103,8 @@ def _blend_rounds(pixels: Tensor, changes: Tensor, amounts: Tensor) -> None:
 
 class Grayscale(_Sometimes):
     """Drop the colour."""
+
+    needs_rgb = True
 
     def __init__(self, context: Context, *, p: Share = 0.2) -> None:
         super().__init__()

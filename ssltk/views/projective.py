@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ssltk.contracts.batch import Batch, Continuous, View
 from ssltk.contracts.context import Context
-from ssltk.contracts.views import Augmentation, Pipeline, ViewGenerator
+from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
 from ssltk.views.drawing import Interval, uniform
+from ssltk.views.pipeline import Pipeline
 from ssltk.views.rotations import MILD
 
 HOMOGRAPHY = "warp.homography"
@@ -35,6 +36,7 @@ class Warp(Augmentation):
     """
 
     predictable = {"homography": Continuous(8)}  # noqa: RUF012
+    replayable = True
     mean: Tensor
     deviation: Tensor
 
@@ -72,6 +74,8 @@ class Warp(Augmentation):
 class Projective(ViewGenerator):
     """One augmented copy, x1, and "warped", which is x1 after the `warp` augmentation with the options in `warp`."""
 
+    replayable = True
+
     def __init__(
         self,
         context: Context,
@@ -83,13 +87,17 @@ class Projective(ViewGenerator):
         super().__init__()
         assert context.build_augmentation is not None
         self.pipeline = Pipeline(context, augmentations, size)
-        self.warp = context.build_augmentation("warp", warp, context)
+        self.warp: Any = context.build_augmentation("warp", warp, context)
         self.sizes = {"x1": size, "warped": size}
         self.layouts = {"x1": self.pipeline.layout, "warped": self.pipeline.layout | {HOMOGRAPHY: Continuous(8)}}
         # One pass, so that BatchNorm's running statistics describe what training saw.
         self.groups = [["x1", "warped"]]
 
-    def forward(self, batch: Batch, generator: torch.Generator) -> dict[str, View]:
-        original = self.pipeline(batch, generator)
-        pixels, drawn = self.warp(original.pixels, batch, generator)
-        return {"x1": original, "warped": View(pixels, original.parameters | {HOMOGRAPHY: drawn["homography"]})}
+    def draw(self, batch: Batch, generator: torch.Generator) -> Draws:
+        return self.pipeline.draw(batch, generator), self.warp.draw_own_rows(batch.pixels.shape[1:], batch, generator)
+
+    def render(self, pixels: Tensor, draws: Draws) -> dict[str, View]:
+        of_pipeline, of_warp = draws
+        original = self.pipeline.render(pixels, of_pipeline)
+        parameters = original.parameters | {HOMOGRAPHY: of_warp["homography"]}
+        return {"x1": original, "warped": View(self.warp.apply(original.pixels, of_warp), parameters)}

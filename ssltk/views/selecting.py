@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ssltk.devices import may_read
+
 
 def per_image(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)
@@ -12,7 +14,7 @@ def per_image(values: Tensor) -> Tensor:
 
 def can_pick_rows(pixels: Tensor) -> bool:
     """Whether NumPy can see them. To learn which rows are chosen, the host would have to wait for a GPU."""
-    return pixels.is_cpu and pixels.dtype == torch.float32 and not pixels.requires_grad
+    return may_read(pixels) and pixels.dtype == torch.float32 and not pixels.requires_grad
 
 
 def where_applied(applied: Tensor, change: Callable[..., Tensor], pixels: Tensor, *values: Tensor) -> Tensor:

@@ -47,13 +47,13 @@ def test_passes_run_in_bf16_and_terms_and_averages_in_float32():
     with trial({"constraints": {"subject": {}}}, torch.bfloat16).trainer() as trainer:
         objective, inner = trainer.objective, []
         objective.encoder.stages[0][0].register_forward_hook(lambda *call: inner.append(call[2].dtype))
-        before = torch.cat([x.flatten() for x in objective.wiring.head.target_encoder.parameters()])
+        before = torch.cat([x.flatten() for x in objective.head.target_encoder.parameters()])
         with torch.autocast("cpu"):
             batch = batch_at(0)
             objective(trainer.views(batch, torch.Generator()), batch.labels, batch.domains, torch.tensor(0.0))
         assert objective.terms[1].criterion.saw == ({torch.float32}, False)
         advance(trainer, 2)
-    after = torch.cat([x.flatten() for x in objective.wiring.head.target_encoder.parameters()])
+    after = torch.cat([x.flatten() for x in objective.head.target_encoder.parameters()])
     assert set(inner) == {torch.bfloat16}
     assert after.dtype == torch.float32 and not after.equal(before)
 

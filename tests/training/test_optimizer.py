@@ -57,7 +57,7 @@ def trial(**options):
 
 def test_biases_and_norms_get_no_decay_and_a_head_may_have_its_own_groups():
     with trial(weight_decay=0.5).trainer() as trainer:
-        groups, predictor = trainer.optimizer.param_groups, set(trainer.objective.wiring.head.predictor.parameters())
+        groups, predictor = trainer.optimizer.param_groups, set(trainer.objective.head.predictor.parameters())
     assert all(group["weight_decay"] == 0.5 * (x.ndim > 1) for group in groups for x in group["params"])
     assert {x for group in groups if group.get("constant_lr") for x in group["params"]} == predictor
     assert not groups[0]["nesterov"]
