@@ -38,7 +38,7 @@ def test_a_batch_augmented_in_parts_equals_each_stage_applied_to_all_of_it(count
     for stage in chain.stages:
         expected, _ = stage(expected, batch, generator)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(views, "CACHED_PIXELS", at_once * 12**2)
+        patch.setattr("ssltk.views.pipeline.CACHED_VALUES", 3 * at_once * 12**2)
         view = chain(batch, torch.Generator().manual_seed(seed))
     torch.testing.assert_close(view.pixels, expected, atol=1e-5, rtol=0)
 
