@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ssltk import console, distributed
 from ssltk.contracts.batch import Batch
+from ssltk.data.bands import RGB, Bands
 from ssltk.data.canvas import Stretched, collate, stretch
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped, readable
@@ -20,10 +21,14 @@ from ssltk.seeds import derive
 
 
 class CachedFeed:
-    def __init__(self, source: Source, canvas: int, balanced: bool, seed: int, skipped: Skipped) -> None:
-        self.seed, self._checksum = seed, 0
-        decoded = readable(source.records(), partial(stretch, canvas=canvas), skipped, torch.get_num_threads())
-        self.images = collate(self._watched(decoded, source), canvas, source)
+    def __init__(
+        self, source: Source, canvas: int, balanced: bool, seed: int, skipped: Skipped, bands: Bands = RGB
+    ) -> None:
+        self.seed, self.canvas, self._checksum = seed, canvas, 0
+        decoded = readable(
+            source.records(), partial(stretch, canvas=canvas, bands=bands), skipped, torch.get_num_threads()
+        )
+        self.images = collate(self._watched(decoded, source), canvas, source, bands)
         self.count: int | None = len(self.images)
         self.fingerprint = f"{source.fingerprint()}-{self._checksum:08x}"
         self.groups = [torch.arange(len(self.images))]

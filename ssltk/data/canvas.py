@@ -5,38 +5,49 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from einops import rearrange
+from torch import Tensor
 
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
-from ssltk.data.decoding import decode
+from ssltk.data.bands import RGB, Bands
 from ssltk.data.records import Record
-from ssltk.resizing import resized
+from ssltk.resizing import as_image, resized, size_of
 
-Stretched = tuple[bytes, float]
-
-
-def stretch(record: Record, canvas: int) -> Stretched:
-    """The canvas's RGB bytes, and the image's true aspect."""
-    image = decode(record.content, canvas)
-    aspect = image.width / image.height
-    if image.size == (canvas, canvas):
-        return image.tobytes(), aspect
-    if max(factors := [max(side // (3 * canvas), 1) for side in image.size]) > 1:
-        image = image.reduce((factors[0], factors[1]))  # Averaging whole blocks first is cheap, and saves memory.
-    return resized(image, canvas, canvas, "bilinear").numpy().tobytes(), aspect
+Stretched = tuple[np.ndarray, float]
+"""[canvas, canvas, channels], and the image's true aspect."""
 
 
-def collate(images: Iterable[tuple[Record, Stretched]], canvas: int, names: Inventory) -> Batch:
+def stretch(record: Record, canvas: int, bands: Bands = RGB) -> Stretched:
+    image = bands.load(record.content, canvas)
+    width, height = size_of(image)
+    factors = (max(width // (3 * canvas), 1), max(height // (3 * canvas), 1))
+    if factors != (1, 1) and not bands.ranges:
+        image = as_image(image).reduce(factors)  # Averaging whole blocks first is cheap, and saves memory.
+    fits = (width, height) == (canvas, canvas)
+    pixels = np.asarray(image) if fits else resized(image, canvas, canvas, "bilinear").numpy()
+    return (pixels.repeat(bands.count, 2) if pixels.shape[2] == 1 else np.ascontiguousarray(pixels)), width / height
+
+
+def canvas_bytes(canvas: int, bands: Bands) -> int:
+    return canvas**2 * bands.count * np.dtype(bands.pixel_type).itemsize
+
+
+def collate(images: Iterable[tuple[Record, Stretched]], canvas: int, names: Inventory, bands: Bands = RGB) -> Batch:
     """Join images without holding them twice. `names` is asked only afterwards, when a source has counted itself."""
-    pixels, aspects, labels, places = bytearray(), [], [], []
-    for record, (content, aspect) in images:
-        pixels += content
+    pixels, aspects, labels, domains = bytearray(), [], [], []
+    for record, (values, aspect) in images:
+        pixels += values.data
         aspects.append(aspect)
         labels.append(record.label)
-        places.append(record.domain)
-    flat = torch.from_numpy(np.frombuffer(pixels, np.uint8))
-    stacked = rearrange(flat, "(b h w c) -> b c h w", b=len(aspects), h=canvas, w=canvas, c=3)
-    return Batch(stacked, torch.tensor(aspects), indices(labels, names.classes), indices(places, names.domains))
+        domains.append(record.domain)
+    stacked = as_tensor(pixels, canvas, bands)
+    return Batch(stacked, torch.tensor(aspects), indices(labels, names.classes), indices(domains, names.domains))
+
+
+def as_tensor(pixels: bytearray, canvas: int, bands: Bands) -> Tensor:
+    """[images, channels, canvas, canvas], in the memory of canvases that lie one after another."""
+    values = torch.from_numpy(np.frombuffer(pixels, bands.pixel_type))
+    return rearrange(values.view(-1, canvas, canvas, bands.count), "b h w c -> b c h w")
 
 
 def indices(names: Iterable[str | None], known: Sequence[str]) -> torch.Tensor:

@@ -5,7 +5,9 @@ import math
 import torch
 
 from ssltk import console, distributed, hardware
+from ssltk.data.bands import RGB, Bands
 from ssltk.data.cached import CachedFeed
+from ssltk.data.canvas import canvas_bytes
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
 from ssltk.data.streamed import StreamedFeed
@@ -22,7 +24,13 @@ def choose_canvas(source: Source, data: settings.Data, largest_view: int) -> int
 
 
 def open_feed(
-    source: Source, data: settings.Data, train: settings.Train, canvas: int, device: torch.device, skipped: Skipped
+    source: Source,
+    data: settings.Data,
+    train: settings.Train,
+    canvas: int,
+    device: torch.device,
+    skipped: Skipped,
+    bands: Bands = RGB,
 ) -> Feed:
     balanced = data.balance_domains and bool(source.domains)
     if data.balance_domains and not balanced:
@@ -31,14 +39,14 @@ def open_feed(
         problem = f"{homeless:,} images have no domain and would never be drawn. Give them one, or do not balance."
         raise OptionError("data.balance_domains", problem)
     with under("data.train"):
-        fits = data.cache == "auto" and source.estimated_count() * 3 * canvas**2 <= data.cache_gb * 1e9
+        fits = data.cache == "auto" and source.estimated_count() * canvas_bytes(canvas, bands) <= data.cache_gb * 1e9
         if fits or data.cache is True:
-            feed: Feed = CachedFeed(source, canvas, balanced, train.seed, skipped)
+            feed: Feed = CachedFeed(source, canvas, balanced, train.seed, skipped, bands)
         else:
             if not train.steps:
                 source.census  # noqa: B018 - epochs need the count
             workers = _workers(device) if data.workers is None else data.workers
-            feed = StreamedFeed(source, canvas, balanced, train.seed, skipped, workers, data.shuffle)
+            feed = StreamedFeed(source, canvas, balanced, train.seed, skipped, workers, data.shuffle, bands)
     feed.keep_on(device)
     return feed
 

@@ -23,6 +23,7 @@ from ssltk.data.skipping import Skipped, readable
 from ssltk.data.sources import Files
 from ssltk.errors import UserError
 from ssltk.hardware import cores_per_process
+from ssltk.recipe import settings
 
 SHARD_BYTES = 500 << 20
 Encoded = tuple[str, bytes]
@@ -36,6 +37,7 @@ def pack(
     shard_images: int = 10_000,
     max_skipped: float = 0.1,
     seed: int = 0,
+    data: settings.Data | None = None,
 ) -> Census:
     """Every image is decoded once, so that what is packed can be read. The folder appears only when it is whole."""
     folder = Path(os.path.realpath(folder))

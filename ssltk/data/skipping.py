@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from ssltk.data.decoding import Unreadable
+from ssltk.data.decoding import Unreadable, bytes_in_memory
 from ssltk.data.records import Record
 from ssltk.errors import UserError
 
@@ -19,7 +19,8 @@ _CHUNK_IMAGES, _CHUNK_BYTES, _SMALL_BYTES = 32, 8 << 20, 4096
 class Skipped:
     """The unreadable images met so far. Too large a share of them is an error."""
 
-    def __init__(self, max_share: float = 0.1) -> None:
+    def __init__(self, max_share: float | None = 0.1) -> None:
+        """With no `max_share`, it only collects the reasons."""
         self.max_share = max_share
         self.reasons: dict[str, str] = {}
         self.read = self.failed = 0
@@ -33,6 +34,8 @@ class Skipped:
 
     def check(self, at_least: int = 0) -> None:
         """`at_least` stands for a set that is only partly read, so that a few early failures do not stop it."""
+        if self.max_share is None:
+            return
         allowed = math.ceil(self.max_share * max(self.read, at_least))
         if self.failed > allowed or 0 < self.failed == self.read >= at_least:
             examples = "; ".join(f"{name} ({reason})" for name, reason in list(self.reasons.items())[-3:])
@@ -103,7 +106,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[tuple[list[Record], int]]:
     chunk, size = [], 0
     for record in records:
         chunk.append(record)
-        size += len(record.content) if isinstance(record.content, bytes) else _file_size(record.content)
+        size += stored_bytes(record)
         if len(chunk) == _CHUNK_IMAGES or size >= _CHUNK_BYTES:
             yield chunk, size
             chunk, size = [], 0
@@ -111,8 +114,8 @@ def _chunks(records: Iterable[Record]) -> Iterator[tuple[list[Record], int]]:
         yield chunk, size
 
 
-def _file_size(file: Path) -> int:
+def stored_bytes(record: Record) -> int:
     try:
-        return file.stat().st_size
+        return record.content.stat().st_size if isinstance(record.content, Path) else bytes_in_memory(record.content)
     except OSError:
         return 0

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ssltk import distributed
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Names
+from ssltk.data.bands import RGB, Bands
 from ssltk.data.canvas import Stretched, collate, stretch
 from ssltk.data.decoding import Unreadable
 from ssltk.data.records import Record
@@ -94,8 +95,17 @@ class _Delivery:
 
 class StreamedFeed(IterableDataset):
     def __init__(
-        self, source: Source, canvas: int, balanced: bool, seed: int, skipped: Skipped, workers: int, shuffle: int
+        self,
+        source: Source,
+        canvas: int,
+        balanced: bool,
+        seed: int,
+        skipped: Skipped,
+        workers: int,
+        shuffle: int,
+        bands: Bands = RGB,
     ) -> None:
+        self.bands = bands
         self.canvas, self.seed, self.skipped, self.workers, self.shuffle = canvas, seed, skipped, workers, shuffle
         domains = source.domains
         self.names = Names(source.classes if source.counted else (), domains)
@@ -155,14 +165,16 @@ class StreamedFeed(IterableDataset):
         for row in range(self.own.start, self.own.stop):
             for attempt, record in enumerate(streams[row % len(streams)]):
                 try:
-                    images.append((record, stretch(record, self.canvas)))
+                    images.append((record, stretch(record, self.canvas, self.bands)))
                     break
                 except Unreadable as error:
                     failures.append((record.name, str(error)))
                 if attempt >= 10_000:
                     raise UserError(f"10,000 images in a row cannot be read, such as {': '.join(failures[-1])}.")
         places = {key: reader.place for key, reader in readers.items()}
-        return _Delivery(collate(images, self.canvas, self.names), places, len(images) + len(failures), failures)
+        return _Delivery(
+            collate(images, self.canvas, self.names, self.bands), places, len(images) + len(failures), failures
+        )
 
     def _restore(self, positions: list[dict[str, Any]]) -> None:
         saved = {key: tuple(place) for position in positions for key, place in position["places"].items()}
