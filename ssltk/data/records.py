@@ -1,11 +1,17 @@
 """One image as a source yields it, and the counts over many."""
 
+import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from unicodedata import normalize
+
+import numpy as np
+
+Content = bytes | Path | np.ndarray
+"""A file's bytes, a file, or pixels as [height, width] or [height, width, bands]."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,8 +19,8 @@ class Record:
     """An image that has not been decoded."""
 
     key: str
-    """The path relative to its folder, or the key in its shard."""
-    content: bytes | Path
+    """The path relative to its folder, the key in its shard, or its row. No two images of a source share one."""
+    content: Content
     label: str | None = None
     domain: str | None = None
     labels: tuple[str, ...] | None = None
@@ -22,39 +28,93 @@ class Record:
     path: str | None = None
     """In a packed shard, the file that it came from."""
     shard: str | None = None
+    """The file or object that holds it among other images."""
 
     @property
     def name(self) -> str:
         """Enough for a person to find the image."""
-        return f"{self.shard}: {self.path or self.key}" if self.shard else str(self.content)
+        if self.shard:
+            return f"{self.shard}: {self.path or self.key}"
+        return str(self.content) if isinstance(self.content, Path) else self.key
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Its one label, or its several, or none."""
+        return self.labels or (() if self.label is None else (self.label,))
+
+    def digest(self) -> bytes:
+        """Sixteen bytes that exact copies share, whatever their names and labels."""
+        if isinstance(self.content, np.ndarray):
+            digest = hashlib.sha256(f"{self.content.dtype.str}{self.content.shape}".encode())
+            digest.update(self.content.tobytes())
+        elif isinstance(self.content, bytes):
+            digest = hashlib.sha256(self.content)
+        else:
+            try:
+                with self.content.open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256")
+            except OSError:  # It is a copy of nothing, and is reported when it is decoded.
+                digest = hashlib.sha256(ascii(self.key).encode())
+        return digest.digest()[:16]
 
 
 @dataclass
-class Census:
-    count: int = 0
+class Counts:
+    """How many images there are: in all, of each class, of each domain, and with any label."""
+
+    images: int = 0
     classes: Counter[str] = field(default_factory=Counter)
     domains: Counter[str] = field(default_factory=Counter)
+    labelled: int = 0
 
     @classmethod
-    def of(cls, records: Iterable[Record]) -> "Census":
-        census = cls()
+    def of(cls, records: Iterable[Record]) -> "Counts":
+        counts = cls()
         for record in records:
-            census.add(record)
-        return census
+            counts.add(record)
+        return counts
+
+    @classmethod
+    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+        total = cls()
+        for part in parts:
+            total.images += part.images
+            total.classes.update(part.classes)
+            total.domains.update(part.domains)
+            total.labelled += part.labelled
+        return total
 
     def add(self, record: Record) -> None:
-        self.count += 1
-        for label in record.labels or (() if record.label is None else (record.label,)):
-            self.classes[label] += 1
+        self.images += 1
+        if classes := record.classes:
+            self.labelled += 1
+            for name in classes:
+                self.classes[name] += 1
         if record.domain is not None:
             self.domains[record.domain] += 1
 
-    def __add__(self, other: "Census") -> "Census":
-        return Census(self.count + other.count, self.classes + other.classes, self.domains + other.domains)
+    def renamed(self, label: Callable[[str], str | None], domain: Callable[[str], str | None]) -> "Counts":
+        classes = _renamed(self.classes, label)
+        lost = self.classes.total() - classes.total()
+        return Counts(self.images, classes, _renamed(self.domains, domain), max(self.labelled - lost, 0))
+
+    @property
+    def count(self) -> int:  # TRANSITION
+        return self.images
+
+    def __add__(self, other: "Counts") -> "Counts":  # TRANSITION
+        return Counts.total([self, other])
 
     def __str__(self) -> str:
-        text = f"{self.count:,} images, " + (_tally(self.classes, "class", "classes") or "no labels")
-        return f"{text}, {_tally(self.domains, 'domain', 'domains')}" if self.domains else text
+        facts = [f"{self.images:,} images", _tally(self.classes, "class", "classes") or "no labels"]
+        if self.domains:
+            facts.append(_tally(self.domains, "domain", "domains"))
+        if 0 < self.labelled < self.images:
+            facts.append(f"{self.images - self.labelled:,} without a label")
+        return ", ".join(facts)
+
+
+Census = Counts  # TRANSITION
 
 
 def clean_name(name: object) -> str | None:
@@ -67,6 +127,14 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(
         sorted(names, key=lambda name: (0, int(name), name) if re.fullmatch(r"\d{1,18}", name) else (1, 0, name))
     )
+
+
+def _renamed(counts: Counter[str], rename: Callable[[str], str | None]) -> Counter[str]:
+    renamed = Counter[str]()
+    for name, count in counts.items():
+        if (new_name := rename(name)) is not None:
+            renamed[new_name] += count
+    return renamed
 
 
 def _tally(counts: Counter[str], one: str, many: str) -> str:

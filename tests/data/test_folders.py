@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk import UserError
-from ssltk.data.folders import label_by_path
-from ssltk.data.opening import open_source
+from ssltk.data.sources.folders import label_by_path
+from ssltk.data.sources import open_source
 
 NAME = st.text("abé犬 .[]#1", min_size=1, max_size=4).map(lambda text: f"x{text}y")
 

@@ -6,8 +6,8 @@ import pytest
 from collection import write_numbered_shards
 
 from ssltk import UserError
-from ssltk.data import remote
-from ssltk.data.opening import open_source
+from ssltk.data.sources import remote
+from ssltk.data.sources import open_source
 
 
 class Flaky(BaseHTTPRequestHandler):

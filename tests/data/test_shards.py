@@ -6,7 +6,7 @@ import pytest
 from collection import Trap, numbered, write_numbered_shards, write_tar
 
 from ssltk import UserError
-from ssltk.data.opening import open_source
+from ssltk.data.sources import open_source
 
 PNG = numbered(1)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from ssltk import UserError
-from ssltk.data.tables import read_table
+from ssltk.data.sources.tables import read_table
 
 CLEAN = "path,label,domain\nimg/a.png,cat,photo\nimg/b é.png,7,sketch\n"
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ssltk import files
-from ssltk.data.records import Census, in_order
-from ssltk.data.shards import Shard
+from ssltk.data.records import Counts, in_order
+from ssltk.data.sources.shards import Shard
 from ssltk.errors import UserError
 
 NAME = "manifest.json"
@@ -15,12 +15,12 @@ FORMAT = 1
 
 
 def write_manifest(folder: Path, shards: Sequence[Shard]) -> None:
-    censuses = [shard.census or Census() for shard in shards]
+    censuses = [shard.stored or Counts() for shard in shards]
     entries = [
         {"name": Path(shard.location).name, "bytes": shard.size, **_as_json(census)}
         for shard, census in zip(shards, censuses, strict=True)
     ]
-    files.write_json(folder / NAME, {"ssltk_shards": FORMAT, **_as_json(sum(censuses, Census())), "shards": entries})
+    files.write_json(folder / NAME, {"ssltk_shards": FORMAT, **_as_json(sum(censuses, Counts())), "shards": entries})
 
 
 def parse_manifest(content: bytes, folder: str) -> dict[str, Shard]:
@@ -33,9 +33,15 @@ def parse_manifest(content: bytes, folder: str) -> dict[str, Shard]:
             raise UserError(f"{folder}/{NAME} has format {manifest['ssltk_shards']}, which needs a newer ssltk.")
         return {
             entry["name"]: Shard(
-                f"{folder}/{entry['name']}",
-                Census(entry["count"], Counter(entry["classes"]), Counter(entry["domains"])),
-                entry["bytes"],
+                location=f"{folder}/{entry['name']}",
+                length=entry["count"],
+                stored=Counts(
+                    entry["count"],
+                    Counter(entry["classes"]),
+                    Counter(entry["domains"]),
+                    min(entry["count"], sum(entry["classes"].values())),
+                ),
+                size=entry["bytes"],
                 shuffled=True,
             )
             for entry in manifest["shards"]
@@ -44,9 +50,9 @@ def parse_manifest(content: bytes, folder: str) -> dict[str, Shard]:
         raise UserError(f"{folder}/{NAME} is damaged ({error!r}). Delete it to read the shards without it.") from None
 
 
-def _as_json(census: Census) -> dict[str, object]:
+def _as_json(census: Counts) -> dict[str, object]:
     return {
-        "count": census.count,
+        "count": census.images,
         "classes": {name: census.classes[name] for name in in_order(census.classes)},
         "domains": {name: census.domains[name] for name in in_order(census.domains)},
     }

@@ -2,35 +2,45 @@
 
 import glob
 import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from braceexpand import braceexpand
 
-from ssltk.data import decoding, folders, manifest, remote, sample
-from ssltk.data.records import Census, clean_name
-from ssltk.data.shards import Shard
-from ssltk.data.sources import Files, Part, Source
-from ssltk.data.tables import TABLE_SUFFIXES, read_table
+from ssltk.data import decoding
+from ssltk.data.records import clean_name
+from ssltk.data.sources import folders, manifest, objects, remote, sample
+from ssltk.data.sources.parts import Files, Options, Part
+from ssltk.data.sources.shards import Shard
+from ssltk.data.sources.source import Source
+from ssltk.data.sources.tables import TABLE_SUFFIXES, read_table
 from ssltk.errors import UserError, unknown
 from ssltk.recipe.reading import shown
-from ssltk.recipe.settings import SourceSpec
+from ssltk.recipe.settings import Data
+from ssltk.urls import cleaned
 
 MAX_SHARDS = 1_000_000
 
 
-def open_source(spec: SourceSpec, layout: str = "auto") -> Source:
-    by_domain: dict[str | None, str | list[str]] = {**spec} if isinstance(spec, dict) else {None: spec}  # type: ignore[dict-item]
+def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split: str | None = "train") -> Source:
+    by_domain = spec if objects.is_table_of_domains(spec) else {None: spec}
     parts: list[Part] = []
     names = []
     for domain, places in by_domain.items():
-        places = [places] if isinstance(places, str) else places
-        found = [part for place in places for part in _open(place, layout)]
-        parts += [_in_domain(part, clean_name(domain)) for part in found] if domain else found
-        names += [domain] if domain else [place if remote.is_url(place) else shown(Path(place)) for place in places]
+        places = [places] if objects.is_place(places) else places
+        if isinstance(places, list) and all(map(objects.is_place, places)):
+            places = list(map(str, places))
+            found = [part for place in places for part in _open(place, layout)]
+            names += [domain] if domain else [cleaned(x) if remote.is_url(x) else shown(Path(x)) for x in places]
+        else:
+            found = objects.open_object(places, Options(layout, split))
+            names.append(domain or found[0].name)
+        for part in found:
+            part.domain = clean_name(domain)
+        parts += found
     source = Source(" + ".join(names), parts)
     if not source.first:
         raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoding.FORMATS)}.")
@@ -43,7 +53,9 @@ def _open(place: str, layout: str) -> list[Part]:
     if place.startswith("sample:"):
         folder, styled = sample.locate(place)
         plain = _open_folder(folder, layout)
-        return [Files(place, sample.in_three_styles(Source(place, plain).records()))] if styled else plain
+        return (
+            [Files(location=place, listed=sample.in_three_styles(Source(place, plain).records()))] if styled else plain
+        )
     if remote.is_url(place):
         return _with_manifests([url for pattern in _expand_braces(place) for url in _match_remote(pattern)])
     paths = [Path(place)] if os.path.exists(place) else [x for item in _expand_braces(place) for x in _match(item)]
@@ -53,7 +65,7 @@ def _open(place: str, layout: str) -> list[Part]:
         if path.is_dir():
             parts += _open_folder(path, layout)
         elif path.suffix.lower() in TABLE_SUFFIXES:
-            parts.append(Files(str(path), read_table(path)))
+            parts.append(Files(location=str(path), listed=read_table(path)))
         elif folders.suffix_of(path.name) in decoding.SUFFIXES:
             images.append(path)
         elif path.suffix.lower() in (".xls", ".xlsx", ".ods", ".zip"):
@@ -63,7 +75,7 @@ def _open(place: str, layout: str) -> list[Part]:
     if images:
         root = Path(os.path.commonpath([image.parent for image in images]))
         relative = [image.relative_to(root).as_posix() for image in images]
-        parts.append(Files(place, folders.label_by_path(root, relative, layout)))
+        parts.append(Files(location=place, listed=folders.label_by_path(root, relative, layout)))
     return [*parts, *_with_manifests(shards)]
 
 
@@ -79,7 +91,9 @@ def _open_folder(root: Path, layout: str) -> list[Part]:
         raise UserError(f"{missing[0]} is in the manifest but is missing. Copy the set again.")
     if listing.shards:
         return _with_manifests([str(root / name) for name in listing.shards])
-    return [Files(str(root), folders.label_by_path(root, listing.images, layout), listing.left_out)]
+    return [
+        Files(location=str(root), listed=folders.label_by_path(root, listing.images, layout), left_out=listing.left_out)
+    ]
 
 
 def _expand_braces(pattern: str) -> list[str]:
@@ -127,7 +141,7 @@ def _with_manifests(locations: list[str]) -> list[Part]:
         folder, name = os.path.split(location)
         if folder not in manifests:
             manifests[folder] = _read_manifest(folder)
-        shard = replace(manifests[folder].get(name) or Shard(location), location=location)
+        shard = replace(manifests[folder].get(name) or Shard(location=location), location=location)
         if not remote.is_url(location):
             size = os.path.getsize(location) if os.path.exists(location) else 0
             if shard.size not in (None, size):
@@ -144,10 +158,3 @@ def _read_manifest(folder: str) -> dict[str, Shard]:
     except UserError:
         return {}
     return manifest.parse_manifest(content, folder or ".")
-
-
-def _in_domain(part: Part, domain: str | None) -> Part:
-    if isinstance(part, Files):
-        return replace(part, listed=[replace(record, domain=domain) for record in part.listed])
-    census = part.census and Census(part.census.count, part.census.classes, Counter({str(domain): part.census.count}))
-    return replace(part, domain=domain, census=census)

@@ -20,7 +20,7 @@ def locate(name: str) -> tuple[Path, bool]:
     """The folder of shards, and whether to render them in styles."""
     if name not in NAMES:
         raise UserError(unknown("sample", name, NAMES))
-    return Path(__file__).parent / "fashion" / name.rpartition("/")[2], "styles" in name
+    return Path(__file__).parent.parent / "fashion" / name.rpartition("/")[2], "styles" in name
 
 
 def in_three_styles(records: Iterable[Record]) -> list[Record]:

@@ -5,52 +5,43 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from webdataset.tariterators import base_plus_ext
 
-from ssltk.data import decoding, remote
-from ssltk.data.folders import is_litter, suffix_of
-from ssltk.data.records import Census, Record, clean_name
+from ssltk.data import decoding
+from ssltk.data.records import Record, clean_name
+from ssltk.data.sources import remote
+from ssltk.data.sources.folders import is_litter, suffix_of
+from ssltk.data.sources.parts import Part
 from ssltk.errors import UserError
 
 
-@dataclass
-class Shard:
-    location: str
-    census: Census | None = None
-    """What a manifest or an earlier pass counted."""
-    size: int | None = None
-    shuffled: bool = False
-    """Whether it holds a random part of its set, in random order."""
-    domain: str | None = None
-    """The domain that the recipe gives to all of it."""
-    left_out: Counter[str] = field(default_factory=Counter)
-    """The types of the samples that hold no image, once it has been read."""
+@dataclass(kw_only=True, eq=False)
+class Shard(Part):
+    def identity(self):
+        yield remote.name_of(self.location), self.size, self.domain
 
-    def records(self, seed: int | None = None) -> Iterator[Record]:
-        """In the order stored, which is the only one that a tar offers."""
-        census, left_out = Census(), Counter[str]()
+    def read(self, seed: int | None = None) -> Iterator[Record]:
+        left_out = Counter[str]()
         for key, group in groupby(self._members(), key=lambda member: base_plus_ext(member[0])[0] or member[0]):
             members = list(group)
             images = [(name, content) for name, content in members if suffix_of(name) in decoding.SUFFIXES]
             if not images:
                 left_out[f".{suffix_of(members[0][0])}"] += 1
             for name, content in images:
-                record = self._record(key, name, content, dict(members), alone=len(images) == 1)
-                census.add(record)
-                yield record
-        if self.census and self.census.count != census.count:
-            raise UserError(f"{self.location} holds {census.count:,} images, where {self.census.count:,} were counted.")
-        self.census, self.left_out = census, left_out
+                yield self._record(key, name, content, dict(members), alone=len(images) == 1)
+        self.left_out = left_out
 
     def _members(self) -> Iterator[tuple[str, bytes]]:
         try:
             with (
                 remote.open_bytes(self.location) as stream,
-                tarfile.open(fileobj=stream, mode="r:*" if stream.seekable() else "r|*", tarinfo=_Header) as archive,
+                tarfile.open(
+                    fileobj=stream, mode="r:*" if not remote.is_url(self.location) else "r|*", tarinfo=_Header
+                ) as archive,
             ):
                 while member := archive.next():
                     archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
@@ -61,10 +52,10 @@ class Shard:
                     file = archive.extractfile(member) if wanted and member.isfile() else None
                     yield name, file.read() if file else b""
         except _TooLarge as error:
-            raise UserError(f"{self.location}: {error} is over the limit of {decoding.MAX_BYTES >> 30} GiB.") from None
+            raise UserError(f"{self.name}: {error} is over the limit of {decoding.MAX_BYTES >> 30} GiB.") from None
         except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
             reason = str(error).splitlines()[0].rstrip(":")
-            raise UserError(f"{self.location} is cut short or is no tar file ({reason}). Copy it again.") from None
+            raise UserError(f"{self.name} is cut short or is no tar file ({reason}). Copy it again.") from None
 
     def _record(self, key: str, name: str, content: bytes, members: dict[str, bytes], alone: bool) -> Record:
         # "a.v1.png" takes "a.v1.cls" if there is one, and otherwise "a.cls".
@@ -83,10 +74,10 @@ class Shard:
                 labels=None if labels is None else _names(labels),
                 difficult=_names(facts.get("difficult")),
                 path=clean_name(facts.get("path")),
-                shard=self.location,
+                shard=self.name,
             )
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{self.location}: the cls or json of {name} cannot be read: {error}.") from None
+            raise UserError(f"{self.name}: the cls or json of {name} cannot be read: {error}.") from None
 
 
 def _names(value: object) -> tuple[str, ...]:

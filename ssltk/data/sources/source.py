@@ -1,145 +1,211 @@
-"""A set of images: any number of shards and lists of files."""
+"""A set of images, made of any number of parts."""
 
+import copy
 import hashlib
+import math
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
 
 import numpy as np
 
 from ssltk import console
-from ssltk.data import decoding, remote
-from ssltk.data.records import Census, Record, in_order
-from ssltk.data.shards import Shard
+from ssltk.data import decoding
+from ssltk.data.records import Counts, Record, in_order
+from ssltk.data.sources import remote, splits
+from ssltk.data.sources.parts import Part, Records
 
 PEEK = 64
-
-
-@dataclass
-class Files:
-    """Images on disk, whose names are all known and which can be read in any order."""
-
-    location: str
-    listed: Sequence[Record]
-    left_out: Counter[str] = field(default_factory=Counter)
-    shuffled = False
-
-    @cached_property
-    def census(self) -> Census | None:
-        return Census.of(self.listed)
-
-    def records(self, seed: int | None = None) -> Iterator[Record]:
-        order = range(len(self.listed)) if seed is None else np.random.default_rng(seed).permutation(len(self.listed))
-        yield from (self.listed[index] for index in order)
-
-
-Part = Shard | Files
+_SIZES_ASKED = 32
 
 
 class Source:
     def __init__(self, name: str, parts: Sequence[Part]) -> None:
         self.name, self.parts = name, parts
+        self._counts: Counts | None = None
+        self._with_all_labels = self
 
-    def records(self) -> Iterator[Record]:
-        for part in self.parts:
-            yield from part.records()
+    def records(self) -> Records:
+        return _with_unique_keys(chain.from_iterable(part.records() for part in self.parts))
 
     @property
     def counted(self) -> bool:
-        """Whether `census` is at hand without reading anything."""
-        return all(part.census for part in self.parts)
+        """Whether `count` has nothing left to read."""
+        return all(part.stored is not None for part in self.parts)
 
-    @cached_property
-    def census(self) -> Census:
-        uncounted = [part for part in self.parts if not part.census]
-        if uncounted:
-            with console.progress("counting", len(uncounted)) as advance:
-                for part in uncounted:
-                    part.census = Census.of(part.records())
-                    advance(1)
-        return sum((part.census for part in self.parts if part.census), Census())
+    def count(self) -> Counts:
+        """Count the images, classes and domains. This reads each part whose labels are not yet known."""
+        if self._counts is None:
+            self._count_parts([part for part in self.parts if part.stored is None])
+            self._counts = Counts.total(counts for part in self.parts if (counts := part.counts))
+        return self._counts
+
+    @property
+    def census(self) -> Counts:  # TRANSITION
+        return self.count()
+
+    @property
+    def length(self) -> int | None:
+        """The number of images, if it is known without reading any."""
+        lengths = [part.length for part in self.parts if part.length is not None]
+        return sum(lengths) if len(lengths) == len(self.parts) else None
+
+    def count_images(self) -> int:
+        """Cheaper than `count` where an index gives the lengths but not the labels."""
+        self._count_parts([part for part in self.parts if part.length is None])
+        return self.length or 0
 
     @cached_property
     def first(self) -> list[Record]:
         """A few images, to judge the rest by. They come from each domain that the recipe names."""
         found: dict[str | None, list[Record]] = {}
         for part in self.parts:
-            seen = found.setdefault(part.domain if isinstance(part, Shard) else part.location, [])
+            seen = found.setdefault(part.location if part.random_access else part.domain, [])
             if len(seen) < PEEK:
-                with closing(part.records(seed=0)) as records:  # type: ignore[type-var]
+                with closing(part.records(seed=0)) as records:
                     seen += islice(records, PEEK - len(seen))
         return [record for seen in found.values() for record in seen]
 
     @cached_property
     def domains(self) -> tuple[str, ...]:
         worth_counting = self.counted or any(record.domain for record in self.first)
-        return in_order(self.census.domains) if worth_counting else ()
+        return in_order(self.count().domains) if worth_counting else ()
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
-        return in_order(self.census.classes)
+        return in_order(self.count().classes)
+
+    @property
+    def has_validation_split(self) -> bool:
+        """Whether opening the same source with split="val" gives images that were set aside for validation."""
+        return all("val" in map(splits.role_of, part.other_splits) for part in self.parts)
 
     def estimated_count(self) -> float:
         """Never reads more than the first few images. Without any sizes to go by, it is infinite."""
-        if self.counted:
-            return self.census.count
+        if self.length is not None:
+            return self.length
         contents = [record.content for record in self.first if isinstance(record.content, bytes)]
         mean_bytes = sum(map(len, contents)) / max(len(contents), 1) + 768  # A tar's header and padding.
-        unknown = [part for part in self.parts if isinstance(part, Shard) and not part.census]
-        one_size = unknown[0].size or _remote_size(unknown[0].location)
-        known = sum(part.census.count for part in self.parts if part.census)
+        unknown = [part for part in self.parts if part.length is None]
+        one_size = unknown[0].size or remote.size_of(unknown[0].location) or math.inf
+        known = sum(part.length or 0 for part in self.parts)
         return known + sum(part.size or one_size for part in unknown) / mean_bytes
 
     def longest_side(self) -> int:
         return max((max(size) for record in self.first if (size := decoding.size_of(record.content))), default=0)
 
-    def sample(self, limit: int) -> Iterator[Record]:
-        """Every image or, of a larger set, a seeded random choice of `limit`."""
-        if self.census.count <= limit:
-            yield from self.records()
-            return
-        total, seen = self.census.count, 0
-        chosen = np.sort(random.Random(0).sample(range(total), limit))
-        for part in self.parts:
-            assert part.census
-            start, stop = np.searchsorted(chosen, [seen, seen + part.census.count])
-            wanted = range(stop - start) if part.shuffled else set((chosen[start:stop] - seen).tolist())
-            if wanted:
-                with closing(part.records()) as records:  # type: ignore[type-var]
-                    yield from (item for index, item in enumerate(islice(records, max(wanted) + 1)) if index in wanted)
-            seen += part.census.count
+    def sample(self, limit: int, labelled_first: bool = True) -> Records:
+        """Every image or, of a larger set, a seeded random choice of `limit`, with as many labelled ones as fit."""
+        if self.count_images() <= limit:
+            return self.records()
+        if labelled_first and (self.counted or not all(record.classes for record in self.first)):
+            counts = self.count()
+            if 0 < counts.labelled < counts.images:
+                return _with_unique_keys(self._labelled_sample(limit))
+        return _with_unique_keys(self._uniform_sample(limit))
+
+    def without_labels(self, hide: Callable[[Record], bool]) -> "Source":
+        """The same images, with no label on those for which `hide` is true. It is asked only about labelled ones."""
+        parts = [copy.copy(part) for part in self.parts]
+        for part in parts:
+            part.hide, part.stored = hide, None
+        source = Source(self.name, parts)
+        source._with_all_labels = self
+        if self.counted:
+            source.count()
+        return source
 
     def fingerprint(self) -> str:
-        """Changes with any name, label or size, but not when the set is moved or copied."""
-        digest = hashlib.sha1()
-        for part in self.parts:
-            if isinstance(part, Shard):
-                digest.update(ascii((os.path.basename(part.location), part.size, part.domain)).encode())
-                continue
-            for record in part.listed:
-                size = record.content.stat().st_size if _is_file(record.content) else 0  # type: ignore[union-attr]
-                digest.update(ascii((record.key, record.label, record.labels, record.domain, size)).encode())
-        return digest.hexdigest()
+        """Changes with any name, label or size, but not when the set is moved or its URLs are signed again."""
+        parts = self._with_all_labels.parts
+        unsized = [part for part in parts if part.size is None and remote.is_url(part.location)]
+        asked = unsized[:: math.ceil(len(unsized) / _SIZES_ASKED) or 1]  # Each size costs a request.
+        sizes = remote.sizes_of([part.location for part in asked])
+        return _hashed(chain(chain.from_iterable(part.identity() for part in parts), sizes))
+
+    def fingerprint_of_format_1(self) -> str:
+        """What a checkpoint of format 1 holds for the same data, when that is read with `data.literal`."""
+        facts: list[Iterable[object]] = []
+        for part in self._with_all_labels.parts:
+            size = part.size if part.shuffled or not remote.is_url(part.location) else None
+            facts.append(
+                part.identity() if part.random_access else [(os.path.basename(part.location), size, part.domain)]
+            )
+        return _hashed(chain.from_iterable(facts))
 
     def __str__(self) -> str:
-        found = str(self.census) if self.counted else f"{len(self.parts):,} shards, not counted"
-        left_out = sum((part.left_out for part in self.parts), Counter[str]())
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common())
-        return f"{self.name}: {found}" + (f"; left out for their type: {kinds}" if kinds else "")
+        if self.counted:
+            found = str(self.count())
+        elif self.length is None:
+            found = f"{len(self.parts):,} shards, not counted"
+        else:
+            found = f"{self.length:,} images, labels not counted"
+        stored = Counts.total(part.stored for part in self.parts if part.stored)
+        notes = [note for part in self.parts for note in part.notes]
+        notes += self.parts[0].naming.notes(stored.classes, stored.domains) if self.parts else []
+        if left_out := sum((part.left_out for part in self.parts), Counter[str]()):
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common())
+            notes.append(f"left out for their type: {kinds}")
+        return "; ".join([f"{self.name}: {found}", *dict.fromkeys(notes)])
+
+    def _count_parts(self, parts: Sequence[Part]) -> None:
+        if parts:
+            with console.progress("counting", len(parts)) as advance:
+                for part in parts:
+                    part.count()
+                    advance(1)
+
+    def _uniform_sample(self, limit: int) -> Iterator[Record]:
+        for part, wanted in zip(self.parts, _choose([part.length or 0 for part in self.parts], limit), strict=True):
+            if part.shuffled:
+                wanted = set(range(len(wanted)))
+            if wanted:
+                with closing(part.select(wanted.__contains__)) as selected:
+                    yield from (record for _, record in islice(selected, len(wanted)))
+
+    def _labelled_sample(self, limit: int) -> Iterator[Record]:
+        counts = [part.counts or Counts() for part in self.parts]
+        room = max(limit - self.count().labelled, 0)
+        with_label = _choose([each.labelled for each in counts], limit - room)
+        without = _choose([each.images - each.labelled for each in counts], room)
+        for part, *wanted in zip(self.parts, without, with_label, strict=True):
+            seen = [0, 0]
+            for record in part.records() if any(wanted) else ():
+                kind = 1 if record.classes else 0
+                if seen[kind] in wanted[kind]:
+                    yield record
+                seen[kind] += 1
 
 
-def _is_file(content: bytes | Path) -> bool:
-    return isinstance(content, Path) and content.is_file()
+def _choose(lengths: Sequence[int], count: int) -> Iterator[set[int]]:
+    """A seeded choice of `count` places among all, as the places within each length."""
+    chosen, seen = np.sort(random.Random(0).sample(range(sum(lengths)), count)), 0
+    for length in lengths:
+        start, stop = np.searchsorted(chosen, [seen, seen + length])
+        yield set((chosen[start:stop] - seen).tolist())
+        seen += length
 
 
-def _remote_size(url: str) -> float:
-    try:
-        return remote.filesystem(url).size(url) or float("inf")
-    except OSError:
-        return float("inf")
+def _with_unique_keys(records: Iterable[Record]) -> Records:
+    """Opening prefixes the keys of parts that it sees to share some. This catches what a look at a stream cannot."""
+    seen: set[str] = set()
+    repeats = Counter[str]()
+    for record in records:
+        if record.key in seen:
+            key = f"{record.shard}/{record.key}" if record.shard else record.key
+            repeats[key] += 1
+            record = replace(record, key=f"{key}#{repeats[key]}" if key in seen else key)
+        seen.add(record.key)
+        yield record
+
+
+def _hashed(facts: Iterable[object]) -> str:
+    digest = hashlib.sha1()
+    for fact in facts:
+        digest.update(ascii(fact).encode())
+    return digest.hexdigest()

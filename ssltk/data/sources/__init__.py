@@ -1,0 +1,7 @@
+"""Find images and their labels, however they are kept. Each kind of source is one file that makes `Part`s."""
+
+from ssltk.data.sources.opening import open_source
+from ssltk.data.sources.parts import Files, Part
+from ssltk.data.sources.source import Source
+
+__all__ = ["Files", "Part", "Source", "open_source"]

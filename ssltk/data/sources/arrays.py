@@ -1,0 +1,291 @@
+"""Images in one array, in memory or in NumPy's files. Nothing is unpickled."""
+
+import hashlib
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ssltk.data import decoding
+from ssltk.data.records import Record
+from ssltk.data.sources import columns, splits
+from ssltk.data.sources.parts import Indexed, Options, Part, Records
+from ssltk.errors import UserError, unknown
+
+SUFFIXES = (".npy", ".npz")
+NAMES = {
+    "path": ("images", "image", "imgs", "img", "x", "data", "pixels", "inputs"),
+    "label": ("labels", "label", "y", "targets", "target", "class", "lbls"),
+    "domain": ("domains", "domain"),
+}
+"""The words that tell what an array holds."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What is known of an array's images without reading them."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    cells: Mapping[str, np.ndarray]
+
+    @classmethod
+    def checked(cls, name: str, shape: tuple[int, ...], dtype: np.dtype, cells: Mapping[str, Any]) -> "Rows":
+        if dtype.kind not in "biuf":
+            raise UserError(f"{name} holds {dtype}, where images need integers or floats.")
+        if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] <= 4 < shape[1]) or 0 in shape[1:]:
+            raise UserError(
+                f"{name} has the shape {list(shape)}. Images need [count, height, width], "
+                "[count, height, width, bands] or [count, bands, height, width]."
+            )
+        if math.prod(shape[1:]) * dtype.itemsize > decoding.MAX_BYTES:
+            raise UserError(f"each image of {name} is over the limit of {decoding.MAX_BYTES >> 30} GiB.")
+        return cls(name, shape, dtype, {role: one_for_each(name, role, x, shape[0]) for role, x in cells.items()})
+
+    def entry(self, index: int) -> Record:
+        return columns.record_of(str(index), b"", cells_at(self.cells, index), self.name)
+
+    def identity(self) -> Iterator[object]:
+        yield self.shape, self.dtype.str
+        yield from (cells_at(self.cells, index) for index in range(self.shape[0]))
+
+
+@dataclass(kw_only=True, eq=False)
+class Array(Indexed):
+    """An array in memory."""
+
+    rows: Rows
+    images: np.ndarray
+
+    def entry(self, index: int) -> Record:
+        return self.rows.entry(index)
+
+    def loaded(self, index: int, entry: Record) -> Record:
+        return replace(entry, content=bands_last(self.images[index]))
+
+    def identity(self) -> Iterator[object]:
+        yield from self.rows.identity()
+        yield from (hashlib.sha1(image.tobytes()).digest() for image in self.images)
+
+
+@dataclass(kw_only=True, eq=False)
+class ArrayFile(Indexed):
+    """An array that lies uncompressed in a file. A memory map would keep every page that it has read."""
+
+    rows: Rows
+    offset: int
+
+    def entry(self, index: int) -> Record:
+        return self.rows.entry(index)
+
+    def loaded(self, index: int, entry: Record) -> Record:
+        with _reading(self.location), open(self.location, "rb") as file:
+            file.seek(self.offset + index * math.prod(self.rows.shape[1:]) * self.rows.dtype.itemsize)
+            return replace(entry, content=_next_image(file, self.rows))
+
+    def identity(self) -> Iterator[object]:
+        yield from self.rows.identity()
+        yield self.domain
+
+
+@dataclass(kw_only=True, eq=False)
+class CompressedArray(Part):
+    rows: Rows
+    member: str
+
+    def read(self, seed: int | None = None) -> Records:
+        with _reading(self.location), zipfile.ZipFile(self.location) as archive, archive.open(self.member) as file:
+            _header(file)
+            yield from (replace(entry, content=_next_image(file, self.rows)) for entry in self.read_labels())
+
+    def read_labels(self) -> Records:
+        return (self.rows.entry(index) for index in range(self.rows.shape[0]))
+
+    def identity(self) -> Iterator[object]:
+        yield from self.rows.identity()
+        yield self.size, self.domain
+
+
+def from_memory(name: str, images: np.ndarray, cells: Mapping[str, Any]) -> Part:
+    rows = Rows.checked(name, images.shape, images.dtype, cells)
+    return _counted(Array(location=name, length=len(images), rows=rows, images=images))
+
+
+def open_npy(file: Path, options: Options) -> list[Part]:
+    """Labels come from a file beside it with the matching name, as y_train.npy has for x_train.npy."""
+    splits.refuse_named(str(file), options)
+    beside = _companions(file.stem, [other.stem for other in file.parent.glob("*.npy")], options)
+    with _reading(str(file)), file.open("rb") as stream:
+        cells = {role: np.load(file.with_stem(name), allow_pickle=False) for role, name in beside.items()}
+        shape, fortran, dtype = _header(stream)
+        rows = Rows.checked(str(file), shape, dtype, cells)
+        if fortran:
+            part: Part = Array(location=str(file), length=shape[0], rows=rows, images=np.load(file, mmap_mode="r"))
+        else:
+            part = ArrayFile(location=str(file), length=shape[0], rows=rows, offset=stream.tell())
+    part.notes += [f"{role}s from {name}.npy" for role, name in beside.items()]
+    return [_counted(part)]
+
+
+def open_npz(file: Path, options: Options) -> list[Part]:
+    with _reading(str(file)), zipfile.ZipFile(file) as archive:
+        shapes = {}
+        for member in archive.namelist():
+            if member.endswith(".npy"):
+                with archive.open(member) as stream:
+                    shapes[member.removesuffix(".npy")] = _header(stream)[0]
+        stacks = _image_arrays(file, shapes, options)
+        chosen = splits.choose(str(file), stacks, options)
+        beside = {name: _companions(name, list(shapes), options) for name in stacks}
+        used = {*stacks, *(name for names in beside.values() for name in names.values())}
+        parts = [_open_member(file, archive, name, beside[name]) for name in chosen.taken]
+    for name, part in zip(chosen.taken, parts, strict=True):
+        part.key_prefix = f"{name}/" if len(parts) > 1 else ""
+        chosen.note_on(part)
+        if ignored := [other for other in shapes if other not in used]:
+            part.notes.append(f"ignored arrays (data.columns): {', '.join(ignored)}")
+    return parts
+
+
+def load_image(record: Record) -> np.ndarray | bytes:
+    """The pixels in a .npy file of one image. Where it has none, the empty content is skipped as unreadable."""
+    try:
+        pixels = np.load(str(record.content), mmap_mode="r", allow_pickle=False)
+    except (OSError, ValueError, EOFError):
+        return b""
+    is_image = pixels.ndim in (2, 3) and pixels.dtype.kind in "biuf" and 0 < pixels.nbytes <= decoding.MAX_BYTES
+    return bands_last(np.array(pixels)) if is_image else b""
+
+
+def bands_last(image: np.ndarray) -> np.ndarray:
+    """The bands are the axis that a square image leaves over or, failing that, the shorter of the outer two."""
+    image = image.astype(image.dtype.newbyteorder("="), copy=False)
+    if image.ndim == 2:
+        return image
+    first, middle, last = image.shape
+    if min(first, last) <= 4 or middle not in (first, last):
+        bands_first = first < last
+    else:
+        bands_first = first != middle
+    return np.moveaxis(image, 0, -1) if bands_first else image
+
+
+def one_for_each(name: str, role: str, values: Any, count: int) -> np.ndarray:
+    """Labels or domains as [count], or as [count, classes] of 0 and 1 where an image may have several."""
+    if isinstance(values, list | tuple) and any(isinstance(value, list | tuple | None) for value in values):
+        array = np.fromiter(values, dtype=object)
+    else:
+        array = np.asarray(values)
+    if array.ndim == 0 or len(array) != count:
+        raise UserError(f"{name} has {count:,} images and {array.size if array.ndim < 2 else len(array):,} {role}s.")
+    if array.size == count:
+        return array.reshape(count)
+    if array.ndim > 2 or not np.isin(array, (0, 1)).all():
+        raise UserError(
+            f"the {role}s of {name} have the shape {list(array.shape)}. "
+            "Give one for each image, or a 0 or 1 for each image and class."
+        )
+    if array.sum(1).max() > 1:
+        return array
+    return np.where(array.any(1), array.argmax(1).astype(object), np.array(None))
+
+
+def cells_at(cells: Mapping[str, np.ndarray], index: int) -> dict[str, Any]:
+    found = {}
+    for role, values in cells.items():
+        value = np.flatnonzero(values[index]).tolist() if values.ndim == 2 else values.item(index)
+        found[role] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return found
+
+
+def _image_arrays(file: Path, shapes: Mapping[str, tuple[int, ...]], options: Options) -> list[str]:
+    if named := options.columns.get("path"):
+        return [_named_array(named, list(shapes))]
+    stacks = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
+    stacks = [name for name in stacks if set(splits.words_of(name)) & set(NAMES["path"])] or stacks
+    if len(stacks) == 1 or (stacks and all(map(splits.role_of, stacks))):
+        return stacks
+    found = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()) or "no arrays"
+    raise UserError(
+        f"cannot tell which array of {file} holds images, as [count, height, width] with or without bands: it has "
+        f'{found}. Name it, as in data.columns = {{path = "scans", label = "grades"}}.'
+    )
+
+
+def _companions(images: str, names: Sequence[str], options: Options) -> dict[str, str]:
+    """The arrays that are named as the images are, but for the word that tells what they hold."""
+
+    def rest(name: str, role: str) -> str:
+        words = [word for word in splits.words_of(name) if word not in NAMES[role]]
+        return "".join(sorted(words) + [letter for letter in name if letter.isdigit()])
+
+    found = {}
+    for role in ("label", "domain"):
+        if role in options.columns:
+            if options.columns[role] != "":
+                found[role] = _named_array(options.columns[role], names)
+            continue
+        matching = [name for name in sorted(names) if set(splits.words_of(name)) & set(NAMES[role]) and name != images]
+        matching = [name for name in matching if rest(name, role) == rest(images, "path")]
+        if matching:
+            found[role] = matching[0]
+    return found
+
+
+def _named_array(name: str | int, names: Sequence[str]) -> str:
+    if isinstance(name, int) and 0 <= name < len(names):
+        return names[name]
+    if name not in names:
+        raise UserError(f"data.columns: {unknown('array', str(name), names)}")
+    return str(name)
+
+
+def _open_member(file: Path, archive: zipfile.ZipFile, name: str, beside: Mapping[str, str]) -> Part:
+    member = archive.getinfo(f"{name}.npy")
+    with np.load(file, allow_pickle=False) as arrays, archive.open(member) as stream:
+        shape, fortran, dtype = _header(stream)
+        rows = Rows.checked(str(file), shape, dtype, {role: arrays[other] for role, other in beside.items()})
+        facts: dict[str, Any] = {"location": str(file), "length": shape[0], "size": member.file_size, "rows": rows}
+        if fortran:
+            return _counted(Array(images=arrays[name], **facts))
+        if member.compress_type != zipfile.ZIP_STORED:
+            return _counted(CompressedArray(member=member.filename, **facts))
+        with file.open("rb") as raw:
+            raw.seek(member.header_offset + 26)  # Where a zip's local header gives the lengths of its last two fields.
+            start = member.header_offset + 30 + int(np.frombuffer(raw.read(4), "<u2").sum())
+        return _counted(ArrayFile(offset=start + stream.tell(), **facts))
+
+
+def _counted(part: Part) -> Part:
+    part.count()
+    return part
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    return read(stream)
+
+
+def _next_image(stream: IO[bytes], rows: Rows) -> np.ndarray:
+    image = np.empty(rows.shape[1:], rows.dtype)
+    if stream.readinto(image.reshape(-1).view(np.uint8)) != image.nbytes:  # type: ignore[attr-defined]
+        raise EOFError("it is cut short")
+    return bands_last(image)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise UserError(f"{name} holds pickled objects, which could run code. Save numbers or text.") from None
+        raise UserError(f"cannot read {name} as NumPy arrays: {error}.") from None

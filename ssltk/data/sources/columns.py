@@ -1,0 +1,131 @@
+"""Tell which of a table's columns, or of an archive's arrays, holds what."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ssltk.data.records import Content, Record, clean_name
+from ssltk.data.sources.labels import several
+from ssltk.errors import UserError, unknown
+
+ROLES = ("path", "label", "labels", "difficult", "domain", "split")
+USUAL_NAMES = {
+    "path": (
+        *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile", "imagefilename"),
+        *("image", "img", "imagename", "imgname", "imageid", "imgid", "imageindex", "paths", "filenames", "files"),
+        *("images", "photo", "picture", "id", "idcode", "name"),
+    ),
+    "label": (
+        *("label", "class", "classname", "labelname", "classlabel", "category", "categoryname", "target", "finelabel"),
+        *("species", "breed", "diagnosis", "classid", "labelid", "categoryid", "cls"),
+    ),
+    "labels": ("labels", "classes", "categories"),
+    "difficult": ("difficult",),
+    "domain": ("domain", "domainname", "domains"),
+    "split": ("split", "subset", "set", "partition", "datasplit", "usage"),
+}
+"""For each role, the likeliest name first."""
+
+
+def folded(name: str) -> str:
+    """ "File Name", "file_name" and "filename" are one name."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def candidates(role: str, header: Sequence[str]) -> list[int]:
+    names = [folded(name) for name in header]
+    return [names.index(name) for name in USUAL_NAMES[role] if name in names]
+
+
+def assign(where: str, header: Sequence[str], named: Mapping[str, str | int]) -> dict[str, int]:
+    """Each role's position: where `data.columns` puts it, or else by its usual names. An empty name means none."""
+    for role in named:
+        if role not in ROLES:
+            raise UserError(f"data.columns: {unknown('role', role, ROLES)}")
+    found = {role: position_of(where, header, name) for role, name in named.items() if name != ""}
+    taken = set(found.values())
+    # A named label is the label, whatever a column called "labels" holds.
+    settled = {*named, "label", "labels"} if named.keys() & {"label", "labels"} else set(named)
+    for role in ROLES:
+        free = [position for position in candidates(role, header) if position not in taken]
+        if role in settled or not free:
+            continue
+        if [folded(name) for name in header].count(folded(header[free[0]])) > 1:
+            raise UserError(f"{where} has two columns named '{header[free[0]].lower()}'. Keep one.")
+        found[role] = free[0]
+    return found
+
+
+def position_of(where: str, header: Sequence[str], name: str | int) -> int:
+    if isinstance(name, int):
+        if not 0 <= name < len(header):
+            raise UserError(f"data.columns: {where} has the columns 0 to {len(header) - 1}, and none at {name}.")
+        return name
+    if name in header:
+        return header.index(name)
+    names = [folded(column) for column in header]
+    if folded(name) not in names:
+        raise UserError(f"data.columns: in {where}, {unknown('column', name, filter(None, header))}")
+    return names.index(folded(name))
+
+
+def describe(header: Sequence[str], found: Mapping[str, int], used: Sequence[int] = ()) -> list[str]:
+    """Notes on the columns that were taken under another name, and on those that were ignored."""
+    notes = [
+        f"{role} from the column {header[position]}"
+        for role, position in found.items()
+        if role != "path" and folded(header[position]) != role
+    ]
+    taken = {*found.values(), *used}
+    if ignored := [name for position, name in enumerate(header) if name and position not in taken]:
+        more = f" and {len(ignored) - 8:,} more" if len(ignored) > 8 else ""
+        notes.append(f"ignored columns: {', '.join(ignored[:8])}{more}")
+    return notes
+
+
+def image_column(where: str, header: Sequence[str], images: Sequence[str], named: Mapping[str, str | int]) -> int:
+    """The position of the images, given the names of the columns that could hold them."""
+    if "path" in named:
+        return position_of(where, header, named["path"])
+    usual = [images[position] for position in candidates("path", images)]
+    if not usual and len(images) != 1:
+        raise UserError(
+            f"cannot tell which column of {where} holds the images: it has {', '.join(header)}. "
+            f'Name it, as in data.columns = {{path = "{(images or header or ["image"])[0]}"}}.'
+        )
+    return header.index((usual or images)[0])
+
+
+def class_names_in(feature: Any) -> Sequence[str]:
+    """The names of a Hugging Face ClassLabel, or of a list of them, as an object or as JSON."""
+    if isinstance(feature, list):
+        return class_names_in(feature[0]) if feature else ()
+    facts = feature if isinstance(feature, dict) else getattr(feature, "__dict__", {})
+    return class_names_in(facts["feature"]) if "feature" in facts else facts.get("names") or ()
+
+
+def by_name(value: Any, names: Sequence[str] | None) -> Any:
+    """A numbered class's name. Where the classes have names, -1 is none of them."""
+    if names and isinstance(value, list):
+        return [by_name(item, names) for item in value]
+    if names and isinstance(value, int) and value < len(names):
+        return names[value] if value >= 0 else None
+    return value
+
+
+def record_of(key: str, content: Content, cells: Mapping[str, Any], shard: str | None = None) -> Record:
+    """A record from a row's cells, by role. A list under `label` is several labels, and a number under `labels` one."""
+    label, labels = cells.get("label"), cells.get("labels")
+    if isinstance(label, list | tuple):
+        label, labels = None, label
+    elif isinstance(labels, int | float):
+        label, labels = labels if label is None else label, None
+    return Record(
+        key,
+        content,
+        label=clean_name(label),
+        domain=clean_name(cells.get("domain")),
+        labels=None if labels is None else several(labels),
+        difficult=several(cells.get("difficult")),
+        shard=shard,
+    )

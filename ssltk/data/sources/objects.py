@@ -1,0 +1,220 @@
+"""Images that a Python program holds: arrays, lists, and torch's and Hugging Face's datasets."""
+
+import copy
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from ssltk.data.records import Content, Record
+from ssltk.data.sources import arrays, columns, splits
+from ssltk.data.sources.parts import Indexed, Options, Part, Records
+from ssltk.errors import UserError
+
+_IDENTIFYING_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Items:
+    """Makes records of a dataset's items: an image, a tuple of an image and its label, or a dict."""
+
+    name: str
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """For items that are dicts, the key of each role."""
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    cells: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Labels and domains that were given beside the images."""
+
+    def record(self, index: int, item: Any) -> Record:
+        if self.keys:
+            found = {role: item[key] for role, key in self.keys.items()}
+        elif isinstance(item, tuple | list):
+            found = dict(zip(("path", "label"), item, strict=False))
+        else:
+            found = {"path": item}
+        content = _content(found.pop("path"), f"item {index} of {self.name}")
+        cells = {role: columns.by_name(self._plain(x, index), self.class_names.get(role)) for role, x in found.items()}
+        return columns.record_of(str(index), content, cells | arrays.cells_at(self.cells, index), self.name)
+
+    def _plain(self, label: Any, index: int) -> Any:
+        if isinstance(label, torch.Tensor | np.ndarray | np.generic):
+            row = arrays.one_for_each(f"item {index} of {self.name}", "label", _as_array(label)[None], 1)
+            return arrays.cells_at({"label": row}, 0)["label"]
+        if not isinstance(label, str | int | float | list | tuple | None):
+            raise UserError(
+                f"item {index} of {self.name} has a {type(label).__name__} as its label. "
+                "Return the image alone, or with a number or a name."
+            )
+        return label
+
+
+@dataclass(kw_only=True, eq=False)
+class Dataset(Indexed):
+    dataset: Any
+    items: Items
+
+    def entry(self, index: int) -> Record:
+        return self.items.record(index, self.dataset[index])
+
+    def identity(self) -> Iterator[object]:
+        length = self.length or 0
+        yield length, self.domain, [values.tolist() for values in self.items.cells.values()]
+        yield from _identities(map(self.entry, range(0, length, length // _IDENTIFYING_IMAGES + 1)))
+
+
+@dataclass(kw_only=True, eq=False)
+class IterableDataset(Part):
+    dataset: Iterable[Any]
+    items: Items
+
+    def read(self, seed: int | None = None) -> Records:
+        return (self.items.record(index, item) for index, item in enumerate(self.dataset))
+
+    def identity(self) -> Iterator[object]:
+        yield self.domain
+        yield from _identities(islice(self.read(), _IDENTIFYING_IMAGES))
+
+
+def is_place(spec: object) -> bool:
+    return isinstance(spec, str | os.PathLike)
+
+
+def is_table_of_domains(spec: object) -> bool:
+    """A dict's keys are domains, unless they are `images` and `labels`, or the splits of a Hugging Face dataset."""
+    return isinstance(spec, Mapping) and not hasattr(spec, "cast_column") and _named_arrays(spec) is None
+
+
+def open_object(spec: Any, options: Options) -> list[Part]:
+    cells: dict[str, Any] = {}
+    if isinstance(spec, Mapping) and hasattr(spec, "cast_column"):
+        chosen = splits.choose("the DatasetDict", spec, options)
+        parts = [_open_dataset(spec[name], {}, options, f"{type(spec).__name__}[{name}]") for name in chosen.taken]
+        for part in parts:
+            chosen.note_on(part)
+        return parts
+    if isinstance(spec, Mapping):
+        cells = _named_arrays(spec) or {}
+        spec = cells.pop("path")
+    elif isinstance(spec, tuple) and len(spec) in (2, 3) and np.ndim(_first_of(spec[1])) < 2:
+        spec, cells = spec[0], dict(zip(("label", "domain"), spec[1:], strict=False))
+    cells = {role: _as_array(x) if isinstance(x, torch.Tensor) else x for role, x in cells.items() if x is not None}
+    if isinstance(spec, np.ndarray | torch.Tensor):
+        return [arrays.from_memory("array", _as_array(spec), cells)]
+    return [_open_dataset(spec, cells, options, type(spec).__name__)]
+
+
+def _open_dataset(dataset: Any, cells: Mapping[str, Any], options: Options, name: str) -> Part:
+    if isinstance(dataset, torch.utils.data.DataLoader):
+        raise UserError("a DataLoader gives batches. Give its `.dataset`, which ssltk batches itself.")
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    indexed = indexed and not isinstance(dataset, torch.utils.data.IterableDataset)
+    if not indexed and (isinstance(dataset, Iterator) or not isinstance(dataset, Iterable) or cells):
+        raise UserError(f"cannot read images from a {name}. Give a path, an array, a list of images or a Dataset.")
+    features = getattr(dataset, "features", None) if hasattr(dataset, "cast_column") else None
+    if features:
+        dataset = _undecoded(dataset, features)
+    first = next(iter(dataset), None) if not indexed else dataset[0] if len(dataset) else None
+    keys, notes = _keys_of(first, options, name) if isinstance(first, Mapping) else ({}, [])
+    if features:
+        class_names = {role: columns.class_names_in(features[key]) for role, key in keys.items()}
+    else:
+        class_names = {"label": _classes_of(dataset)}
+    given = {role: arrays.one_for_each(name, role, values, len(dataset)) for role, values in cells.items()}
+    items = Items(name, keys, class_names, given)
+    if indexed:
+        return Dataset(location=name, length=len(dataset), dataset=dataset, items=items, notes=notes)
+    return IterableDataset(location=name, dataset=dataset, items=items, notes=notes)
+
+
+def _undecoded(dataset: Any, features: Mapping[str, Any]) -> Any:
+    """A Hugging Face dataset that gives each image's file, which ssltk then decodes as it does any other."""
+    dataset = dataset.with_format(None)
+    for key, feature in features.items():
+        if type(feature).__name__ == "Image":
+            raw = copy.copy(feature)
+            raw.decode = False
+            dataset = dataset.cast_column(key, raw)
+    return dataset
+
+
+def _keys_of(item: Mapping[str, Any], options: Options, name: str) -> tuple[dict[str, str], list[str]]:
+    header = list(item)
+    images = [key for key, value in item.items() if _is_image(value)]
+    named = {"path": columns.image_column(name, header, images, options.columns), "split": ""}
+    found = columns.assign(name, header, {**options.columns, **named})
+    return {role: header[position] for role, position in found.items()}, columns.describe(header, found)
+
+
+def _classes_of(dataset: Any) -> Sequence[str]:
+    """torchvision's datasets number their labels, and name them in `classes`."""
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", None)
+    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None):
+        return ()
+    return [name[0] if isinstance(name, tuple) else name for name in names]
+
+
+def _named_arrays(spec: Mapping[Any, Any]) -> dict[str, Any] | None:
+    roles = {name: role for role, names in arrays.NAMES.items() for name in names}
+    found = {roles.get(str(key).lower(), ""): value for key, value in spec.items()}
+    if "path" not in found or "" in found or is_place(found["path"]):
+        return None
+    return found if "label" in found or not is_place(_first_of(found["path"])) else None
+
+
+def _first_of(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        values = _as_array(values[:1])
+    return values[0] if isinstance(values, list | tuple | np.ndarray) and len(values) else None
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim in (2, 3)
+    return isinstance(value, Image.Image | bytes) or (isinstance(value, Mapping) and "bytes" in value)
+
+
+def _content(image: Any, where: str) -> Content:
+    if isinstance(image, Mapping) and "bytes" in image:
+        image = image["bytes"] or image.get("path")
+    if image is None:
+        return b""
+    if isinstance(image, bytes):
+        return image
+    if is_place(image):
+        return Path(image)
+    if isinstance(image, Image.Image):
+        return _from_pillow(ImageOps.exif_transpose(image))
+    if _is_image(image):
+        return arrays.bands_last(_as_array(image))
+    shape = f" of shape {list(image.shape)}" if hasattr(image, "shape") else ""
+    raise UserError(
+        f"{where} is a {type(image).__name__}{shape}. Give one image: Pillow's, an array, a tensor or a path."
+    )
+
+
+def _from_pillow(image: Image.Image) -> Content:
+    if image.has_transparency_data:  # As an array, its alpha would pass for a band.
+        file = io.BytesIO()
+        image.convert("RGBA").save(file, "PNG", compress_level=0)
+        return file.getvalue()
+    keeps_its_values = image.mode in ("L", "RGB", "F") or image.mode.startswith("I")
+    return arrays.bands_last(np.array(image if keeps_its_values else image.convert("RGB")))
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def _identities(records: Iterable[Record]) -> Iterator[object]:
+    return ((record.digest(), record.classes, record.domain) for record in records)
