@@ -14,6 +14,8 @@ from ssltk.views.projective import HOMOGRAPHY
 class Aet(Head):
     """One linear layer on the features of an image and of its warp regresses the warp's 8 coefficients."""
 
+    replayable = True
+
     def __init__(self, context: Context) -> None:
         super().__init__()
         if HOMOGRAPHY not in context.layouts.get("warped", {}):

@@ -13,6 +13,8 @@ from ssltk.layers import mlp
 class BarlowTwins(Head):
     """Bring the two views' cross-correlation, over all processes, to the identity. `redundancy` is lambda."""
 
+    replayable = True
+
     def __init__(
         self,
         context: Context,

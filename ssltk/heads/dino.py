@@ -1,31 +1,30 @@
 """DINO (Caron et al., 2021)."""
 
+from collections.abc import Mapping
+
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
+from ssltk.contracts.terms import Term
+from ssltk.heads.prototypes import Prototypes, swapped_prediction
 from ssltk.heads.siamese import MomentumHead
 from ssltk.layers import MovingAverage, mlp
 from ssltk.recipe.options import Share
 
-
-class Prototypes(nn.Linear):
-    """The cosine of a projection with each prototype."""
-
-    def forward(self, projection: Tensor) -> Tensor:
-        return F.normalize(projection) @ F.normalize(self.weight).T
+GLOBAL_VIEWS = ("x1", "x2")
 
 
 class Dino(MomentumHead):
     """Every view predicts the centred, sharpened choice of prototypes that a moving average makes for x1 and x2.
 
     For multi-crop, add small views with `views.each.local`. The teacher's temperature rises from 0.04 over the share
-    `temperature_warmup` of the training.
+    `temperature_warmup` of the training, and the prototypes stand still until the share `prototypes_start`.
     """
 
+    replayable = True
     centre: Tensor
 
     def __init__(
@@ -37,37 +36,42 @@ class Dino(MomentumHead):
         prototypes: PositiveInt = 4096,
         batch_norm: bool = True,
         momentum: Share = 0.996,
+        final_momentum: Share = 1.0,
         student_temperature: PositiveFloat = 0.1,
         teacher_temperature: PositiveFloat = 0.07,
         temperature_warmup: Share = 0.1,
         centre_momentum: Share = 0.9,
+        prototypes_start: Share = 0.0,
     ) -> None:
         widths = [context.feature_dim, hidden_dim, hidden_dim, projection_dim]
-        super().__init__(context, mlp(widths, batch_norm=batch_norm, activation=nn.GELU), projection_dim, momentum)
-        self.prototypes = Prototypes(projection_dim, prototypes, bias=False)
-        self.target_prototypes = MovingAverage(self.prototypes, momentum)
+        projector = mlp(widths, batch_norm=batch_norm, activation=nn.GELU)
+        super().__init__(context, projector, projection_dim, momentum, final_momentum)
+        self.prototypes = Prototypes(projection_dim, prototypes, prototypes_start)
+        self.target_prototypes = MovingAverage(self.prototypes, momentum, final_momentum)
         self.register_buffer("centre", torch.zeros(prototypes))
         self.views, self.centre_momentum = list(context.views), centre_momentum
         self.student_temperature, self.teacher_temperature = student_temperature, teacher_temperature
         self.temperature_warmup = temperature_warmup
 
-    def forward(self, step: Step) -> Tensor:
-        cold = (1 - step.progress / self.temperature_warmup).relu() if self.temperature_warmup else 0
-        temperature = self.teacher_temperature - cold * max(self.teacher_temperature - 0.04, 0)
-        teacher = {
-            view: ((logits - self.centre) / temperature).softmax(1) for view, logits in self._teacher(step).items()
-        }
-        losses = []
-        for view in self.views:
-            student = (self.prototypes(step.projection(view)) / self.student_temperature).log_softmax(1)
-            losses += [-(choice * student).sum(1).mean() for other, choice in teacher.items() if other != view]
-        return torch.stack(losses).mean()
+    def forward(self, step: Step) -> Tensor | Term:
+        return self._image_loss(step, {view: step.projection(view) for view in self.views})
 
     def after_step(self, step: Step) -> None:
-        mean = torch.cat([*self._teacher(step).values()]).mean(0, keepdim=True)
-        self.centre.lerp_(step.gather(mean).mean(0), 1 - self.centre_momentum)
+        self._move_centre(step, self.centre, step.cache["dino:mean"])
         self.target_prototypes.follow(self.prototypes, step.progress)
         super().after_step(step)
 
-    def _teacher(self, step: Step) -> dict[str, Tensor]:
-        return {view: self.target_prototypes(step.target(view)) for view in ("x1", "x2")}
+    def _image_loss(self, step: Step, projections: Mapping[str, Tensor]) -> Tensor:
+        teacher = self.target_prototypes(torch.stack([step.target(view) for view in GLOBAL_VIEWS]))
+        step.cache["dino:mean"] = teacher.mean((0, 1))
+        choices = dict(zip(GLOBAL_VIEWS, self._sharpen(step, teacher - self.centre), strict=True))
+        scores = self.prototypes(torch.stack([*projections.values()]), step.progress)
+        return swapped_prediction(dict(zip(projections, scores, strict=True)), choices, self.student_temperature)
+
+    def _sharpen(self, step: Step, scores: Tensor) -> Tensor:
+        cold = (1 - step.progress / self.temperature_warmup).relu() if self.temperature_warmup else 0
+        temperature = self.teacher_temperature - cold * max(self.teacher_temperature - 0.04, 0)
+        return (scores / temperature).softmax(-1)
+
+    def _move_centre(self, step: Step, centre: Tensor, mean: Tensor) -> None:
+        centre.lerp_(step.gather(mean[None]).mean(0), 1 - self.centre_momentum)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
-from ssltk.heads.siamese import BOTH_WAYS, MomentumHead, Pairs
+from ssltk.heads.siamese import BOTH_WAYS, MomentumHead, Pairs, push
 from ssltk.layers import mlp
 from ssltk.recipe.options import Share
 
@@ -16,9 +16,11 @@ class MoCo(MomentumHead):
     """InfoNCE between queries and the keys of a moving average, averaged over (query, key) `pairs`.
 
     With no `queue` this is v3: the negatives are the other images' keys, on all processes. With a `queue` of that many
-    past keys as the negatives, and `predictor = false`, it is v2.
+    past keys as the negatives, and `predictor = false`, it is v2. `standardize` ends the projector in a BatchNorm with
+    no parameters, as v3 was published.
     """
 
+    replayable = True
     queue: Tensor
 
     def __init__(
@@ -28,12 +30,16 @@ class MoCo(MomentumHead):
         hidden_dim: PositiveInt = 4096,
         projection_dim: PositiveInt = 256,
         momentum: Share = 0.99,
+        final_momentum: Share = 1.0,
         temperature: PositiveFloat = 0.2,
         queue: NonNegativeInt = 0,
         predictor: bool = True,
+        standardize: bool = False,
         pairs: Pairs = BOTH_WAYS,
     ) -> None:
-        super().__init__(context, mlp([context.feature_dim, hidden_dim, projection_dim]), projection_dim, momentum)
+        widths = [context.feature_dim, hidden_dim, projection_dim]
+        projector = mlp(widths, last="standardized" if standardize else "linear")
+        super().__init__(context, projector, projection_dim, momentum, final_momentum)
         self.predictor = mlp([projection_dim, hidden_dim, projection_dim]) if predictor else None
         self.temperature, self.pairs = temperature, pairs
         self.register_buffer("queue", F.normalize(torch.randn(queue, projection_dim)))
@@ -44,8 +50,7 @@ class MoCo(MomentumHead):
     def after_step(self, step: Step) -> None:
         super().after_step(step)
         if len(self.queue):
-            keys = step.gather(F.normalize(step.target(self.pairs[0][1])))
-            self.queue.copy_(torch.cat([keys, self.queue])[: len(self.queue)])
+            push(self.queue, step.gather(F.normalize(step.target(self.pairs[0][1]))))
 
     def _info_nce(self, step: Step, query: str, key: str) -> Tensor:
         q = F.normalize(step.projection(query) if self.predictor is None else step.prediction(query))

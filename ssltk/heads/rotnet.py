@@ -14,6 +14,8 @@ from ssltk.views.multi_view import TURNS
 class RotNet(Head):
     """One linear layer tells which quarter turn each turned view has had."""
 
+    replayable = True
+
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.views = [view for view in context.views if TURNS in context.layout(view)]

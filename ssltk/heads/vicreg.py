@@ -14,6 +14,8 @@ from ssltk.layers import mlp
 class VicReg(Head):
     """Pull the views together, and over all processes keep each dimension's deviation at 1 and the dimensions apart."""
 
+    replayable = True
+
     def __init__(
         self,
         context: Context,
