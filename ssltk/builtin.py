@@ -1,8 +1,24 @@
 """The built-in components, registered through the same hooks as any plugin's."""
 
+from ssltk.constraints import koleo, sigreg
+from ssltk.constraints import supervised as supervised_constraint
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, svm
-from ssltk.heads import aet, barlow_twins, byol, dino, moco, rotnet, simclr, simsiam, supervised, vicreg
+from ssltk.heads import (
+    aet,
+    barlow_twins,
+    byol,
+    dino,
+    lejepa,
+    moco,
+    nnclr,
+    rotnet,
+    simclr,
+    simsiam,
+    supervised,
+    swav,
+    vicreg,
+)
 from ssltk.hookspecs import hookimpl
 from ssltk.views import geometric, multi_view, photometric, projective, rotations
 
@@ -44,8 +60,16 @@ def ssltk_heads() -> dict[str, type]:
         "barlow_twins": barlow_twins.BarlowTwins,
         "vicreg": vicreg.VicReg,
         "dino": dino.Dino,
+        "swav": swav.SwAV,
+        "nnclr": nnclr.NnClr,
+        "lejepa": lejepa.LeJepa,
         "supervised": supervised.Supervised,
     }
+
+
+@hookimpl
+def ssltk_constraints() -> dict[str, type]:
+    return {"supervised": supervised_constraint.Supervised, "koleo": koleo.KoLeo, "sigreg": sigreg.SigReg}
 
 
 @hookimpl
