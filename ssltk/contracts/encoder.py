@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
+import torch
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor, nn
 from torchvision.transforms import Resize
 
 from ssltk.contracts.context import Context
+from ssltk.errors import UserError
 from ssltk.resizing import resized
 
 WEIGHTS = "model.safetensors"
@@ -20,8 +22,14 @@ WEIGHTS = "model.safetensors"
 class Encoder(nn.Module):
     """The network that a run trains and exports."""
 
+    replayable: bool = False
+    """Whether it keeps no state in Python and reads no tensor's value, so that a step may be recorded and replayed."""
     pretrained: bool = False
     """Whether it starts from useful weights, which training should disturb gently."""
+    size: int = 0
+    """The side at which it is scored and exported. 0 stands for the first view's."""
+    patch_size: int | None = None
+    """The side of the square patches that `forward_masked` can hide, if it has any."""
     crop_pct: float = 1.0
     """The share of an image's shorter side that evaluation keeps."""
     crop_mode: str = "center"
@@ -29,10 +37,37 @@ class Encoder(nn.Module):
 
     def __init__(self, context: Context | None = None) -> None:
         super().__init__()
+        self.extras: dict[str, Any] = {}
+        """JSON values that are exported and loaded with the weights, such as the bands' ranges."""
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
-        """From RGB in [0, 1], which the encoder normalises itself, to its named layers and "features" [batch, dim]."""
+        """From pixels in [0, 1], which it normalises itself, to its named layers and "features" [batch, dim]."""
         raise NotImplementedError
+
+    def forward_masked(self, pixels: Tensor, mask: Tensor, keep: int | None) -> dict[str, Tensor]:
+        """`forward` without the patches at which `mask` [batch, patches] is true.
+
+        With `keep`, each image has that many visible patches, and the layers hold only those, in their order. Without
+        it the hidden patches are replaced, and the layers keep their shapes.
+        """
+        raise no_patches(type(self).__name__)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Rates for some of the parameters: "params" with an "lr_scale", which multiplies the encoder's rate."""
+        return []
+
+    def no_weight_decay(self) -> set[str]:
+        """The names of parameters that are exempt from decay as biases and norms are, such as a table of positions."""
+        return set()
+
+    def start(self) -> "Encoder":
+        """The encoder that training has to beat. It is asked for before the first step."""
+        return self
+
+    @classmethod
+    def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:
+        """What views.size = "auto" stands for, given the recipe's options and the images' longest side, if known."""
+        return min(image_side or 224, 112 if device.type == "cpu" else 224)
 
     def framing(self, size: int) -> "Framing":
         return Framing(size, self.crop_pct, self.crop_mode, self.interpolation)
@@ -77,6 +112,13 @@ def _resize_faster(size: int | Sequence[int], mode: str, image: Image.Image) -> 
     """As in torchvision, `size` is the shorter side, or the height and the width."""
     width, height = (int(size * side / min(image.size)) for side in image.size) if isinstance(size, int) else size[::-1]
     return resized(image, width, height, mode).permute(2, 0, 1)
+
+
+def no_patches(encoder: str) -> UserError:
+    return UserError(
+        f"hides patches, and the encoder ({encoder}) has none to hide. "
+        "Choose a vision transformer, as in encoder.model=vit_small_patch16_224."
+    )
 
 
 def plain_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -1,29 +1,79 @@
-"""Export an encoder, and prove that the export gives the same features."""
+"""Export an encoder, prove that the export gives the same features, and load it again."""
 
 import copy
+import errno
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from ssltk import files
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
-from ssltk.errors import OptionError
+from ssltk.errors import OptionError, UserError
 from ssltk.made_up import made_up_batch
+
+NOTES, FORMAT = "ssltk.json", 2
 
 
 @torch.no_grad()
 def export(encoder: Encoder, folder: Path, context: Context, options: dict[str, Any]) -> None:
     """A model that was patched after it was built loads cleanly and gives other features, so the export is reloaded."""
-    original = copy.deepcopy(encoder).cpu().eval()
-    pixels = made_up_batch(2, context.size, 0).pixels / 255
+    original, size = copy.deepcopy(encoder).cpu().eval(), encoder.size or context.size
+    pixels = made_up_batch(2, size, 0, channels=context.channels).pixels / 255
     with files.replacing(folder) as draft:
         draft.mkdir()
-        original.export(draft)
+        _write(original, draft)
+        notes = {"format": FORMAT, "size": size, "channels": context.channels, "extras": encoder.extras}
+        files.write_json(draft / NOTES, notes)
         expected = original(pixels)["features"]
-        found = type(encoder).load(draft, context, options).eval()(pixels)["features"]
+        found = load_export(type(encoder), draft, context, options)(pixels)["features"]
         if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
             raise OptionError(
                 "encoder", "its export loads, but gives other features. Its options must rebuild it whole."
             )
+
+
+def load_export(
+    cls: type[Encoder], folder: Path, context: Context, options: dict[str, Any], size: int | None = None
+) -> Encoder:
+    """In eval mode, with its extras, and for the size that it was exported at unless `size` is another."""
+    notes = _read_notes(folder)
+    size = size or notes.get("size", context.size)
+    views = context.views or ({"x1": size} if size else {})
+    context = replace(context, size=size, views=views, channels=notes.get("channels", context.channels))
+    with torch.random.fork_rng(devices=[]):
+        try:
+            encoder = cls.load(folder, context, options)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot load {folder}: {error}.") from None
+    encoder.size, encoder.extras = encoder.size or size, notes.get("extras", {})
+    return encoder.eval()
+
+
+def read_extras(folder: Path) -> dict[str, Any]:
+    return _read_notes(folder).get("extras", {})
+
+
+def write_extras(folder: Path, **entries: Any) -> None:
+    """Add to an export's extras, or replace some."""
+    notes = _read_notes(folder)
+    files.write_json(folder / NOTES, notes | {"format": FORMAT, "extras": notes.get("extras", {}) | entries})
+
+
+def _read_notes(folder: Path) -> dict[str, Any]:
+    """An export of format 1 has none, and nor has a folder that timm wrote."""
+    return files.read_json(folder / NOTES, FORMAT) if (folder / NOTES).exists() else {}
+
+
+def _write(encoder: Encoder, folder: Path) -> None:
+    try:
+        encoder.export(folder)
+    except SafetensorError as error:  # Its way to report a full disk.
+        raise OSError(errno.EIO, str(error)) from None
+    # safetensors writes files that only their owner can read. The new folder shows what the umask allows.
+    for file in folder.rglob("*"):
+        if file.is_file():
+            file.chmod(folder.stat().st_mode & 0o666)

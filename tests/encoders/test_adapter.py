@@ -83,7 +83,7 @@ def test_alexnet_has_rotnets_shapes_at_full_and_quarter_width():
         "conv4": (256, 13, 13),
         "conv5": (256, 13, 13),
     }
-    assert full == maps | {"fc6": (4096,), "fc7": (4096,), "features": (4096,)}
+    assert full == maps | {"patches": (36, 256), "fc6": (4096,), "fc7": (4096,), "features": (4096,)}
     quarter = measure_layers(build(96, model="ssltk_alexnet", args={"width": 0.25, "fc6": 512, "fc7": 64}), 96)
     assert (quarter["conv5"], quarter["fc7"]) == ((64, 5, 5), (64,))
 
