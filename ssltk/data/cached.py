@@ -1,56 +1,82 @@
 """A set that is decoded once and kept. Each batch is a function of the seed and the step."""
 
 import zlib
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Generator, Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ssltk import console, distributed
+from ssltk import distributed
 from ssltk.contracts.batch import Batch
+from ssltk.data import workers
 from ssltk.data.bands import RGB, Bands
-from ssltk.data.canvas import Stretched, collate, stretch
-from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped, readable
+from ssltk.data.preloading import preload
+from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
 from ssltk.seeds import derive
 
+GATHERING_WORKERS = 2
+
 
 class CachedFeed:
     def __init__(
-        self, source: Source, canvas: int, balanced: bool, seed: int, skipped: Skipped, bands: Bands = RGB
+        self,
+        source: Source,
+        canvas: int,
+        balanced: bool,
+        seed: int,
+        skipped: Skipped,
+        bands: Bands = RGB,
+        *,
+        budget: float | None = None,
+        must_fit: bool = False,
     ) -> None:
-        self.seed, self.canvas, self._checksum = seed, canvas, 0
-        decoded = readable(
-            source.records(), partial(stretch, canvas=canvas, bands=bands), skipped, torch.get_num_threads()
-        )
-        self.images = collate(self._watched(decoded, source), canvas, source, bands)
+        self.source, self.canvas, self.seed, self.skipped, self.pinned = source, canvas, seed, skipped, False
+        self.images, digest = preload(source, canvas, bands, skipped, budget, must_fit)
         self.count: int | None = len(self.images)
-        self.fingerprint = f"{source.fingerprint()}-{self._checksum:08x}"
+        self.fingerprint = f"cached:{digest}"
         self.groups = [torch.arange(len(self.images))]
         if balanced:
             self.groups = [(self.images.domains == index).nonzero()[:, 0] for index in range(len(source.domains))]
             if empty := [name for name, rows in zip(source.domains, self.groups, strict=True) if not len(rows)]:
                 raise UserError(f"no image of the domain '{empty[0]}' can be read.")
 
+    def continues(self, saved: str) -> bool:
+        """Whether a checkpoint with this fingerprint was trained on the same images."""
+        if ":" in saved:
+            return saved == self.fingerprint
+        return saved.endswith(f"-{self._checksum_of_format_1():08x}")
+
     def keep_on(self, device: torch.device) -> None:
         """Move the set to a GPU if it leaves three quarters of the free memory to the model."""
-        if device.type == "cuda" and self.images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
+        if device.type != "cuda":
+            return
+        if self.images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
             self.images = self.images.to(device)
+        else:
+            self.pinned = True
 
-    def batches(self, batch_size: int, step: int, position: Any = None) -> Iterator[Batch]:
-        share = batch_size // len(self.groups)
-        passes = [self._passes(index, rows, step * share, share) for index, rows in enumerate(self.groups)]
-        own = distributed.own_rows(batch_size // distributed.processes())
-        for by_group in zip(*passes, strict=True):
-            yield self.images.take(torch.stack(by_group, dim=1).flatten()[own])  # Each process gets every domain.
+    def batches(
+        self, batch_size: int, step: int, position: Any = None, stopping: Callable[[], bool] = lambda: False
+    ) -> Generator[Batch, None, None]:
+        rows = self._rows(batch_size, step)
+        if self.pinned:
+            return workers.loaded(_Gathered(self.images), GATHERING_WORKERS, True, (x.tolist() for x in rows))
+        return (self.images.take(chosen) for chosen in rows)
 
     def position(self) -> None:
         """The step says it all."""
+
+    def _rows(self, batch_size: int, step: int) -> Iterator[Tensor]:
+        share = batch_size // len(self.groups)
+        passes = [self._passes(index, rows, step * share, share) for index, rows in enumerate(self.groups)]
+        own = distributed.own_rows(batch_size // distributed.processes())
+        # The domains take turns, so that each process gets all of them.
+        return (torch.stack(by_group, dim=1).flatten()[own] for by_group in zip(*passes, strict=True))
 
     def _passes(self, group: int, rows: Tensor, taken: int, share: int) -> Iterator[Tensor]:
         first, skip = divmod(taken, len(rows))
@@ -63,13 +89,20 @@ class CachedFeed:
                 yield queue[:share]
                 queue = queue[share:]
 
-    def _watched(
-        self, images: Iterable[tuple[Record, Stretched]], source: Source
-    ) -> Iterator[tuple[Record, Stretched]]:
-        with console.progress("decoding", source.census.count if source.counted else None) as advance:
-            for record, stretched in images:
-                # The file's bytes, not its pixels: those may change with the version of Pillow.
-                content = record.content if isinstance(record.content, bytes) else record.content.read_bytes()
-                self._checksum = zlib.crc32(content + ascii((record.label, record.domain)).encode(), self._checksum)
-                advance(1)
-                yield record, stretched
+    def _checksum_of_format_1(self) -> int:
+        checksum = 0
+        for record in self.source._with_all_labels.records():
+            if record.name not in self.skipped.reasons:
+                content = record.content.read_bytes() if isinstance(record.content, Path) else bytes(record.content)
+                checksum = zlib.crc32(content + ascii((record.label, record.domain)).encode(), checksum)
+        return checksum
+
+
+class _Gathered:
+    """A dataset whose indices are the rows of a batch."""
+
+    def __init__(self, images: Batch) -> None:
+        self.images = images
+
+    def __getitem__(self, rows: list[int]) -> Batch:
+        return self.images.take(torch.tensor(rows))

@@ -6,19 +6,23 @@ import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.records import Record
-from ssltk.resizing import as_image, resized, size_of
+from ssltk.resizing import Pixels, as_image, resized, size_of
 
 Stretched = tuple[np.ndarray, float]
 """[canvas, canvas, channels], and the image's true aspect."""
 
 
 def stretch(record: Record, canvas: int, bands: Bands = RGB) -> Stretched:
-    image = bands.load(record.content, canvas)
+    return on_canvas(bands.load(record.content, canvas), canvas, bands)
+
+
+def on_canvas(image: Pixels, canvas: int, bands: Bands) -> Stretched:
     width, height = size_of(image)
     factors = (max(width // (3 * canvas), 1), max(height // (3 * canvas), 1))
     if factors != (1, 1) and not bands.ranges:
@@ -33,15 +37,16 @@ def canvas_bytes(canvas: int, bands: Bands) -> int:
 
 
 def collate(images: Iterable[tuple[Record, Stretched]], canvas: int, names: Inventory, bands: Bands = RGB) -> Batch:
-    """Join images without holding them twice. `names` is asked only afterwards, when a source has counted itself."""
-    pixels, aspects, labels, domains = bytearray(), [], [], []
-    for record, (values, aspect) in images:
-        pixels += values.data
-        aspects.append(aspect)
-        labels.append(record.label)
-        domains.append(record.domain)
-    stacked = as_tensor(pixels, canvas, bands)
-    return Batch(stacked, torch.tensor(aspects), indices(labels, names.classes), indices(domains, names.domains))
+    """`names` is asked only afterwards, when a source has counted itself."""
+    pairs = list(images)
+    canvases = [torch.from_numpy(np.require(pixels, None, "W")) for _, (pixels, _) in pairs]
+    return Batch(
+        # In a worker, this stacks them straight into the memory that it shares with the training process.
+        rearrange(default_collate(canvases), "b h w c -> b c h w"),
+        torch.tensor([aspect for _, (_, aspect) in pairs]),
+        indices((record.label for record, _ in pairs), names.classes),
+        indices((record.domain for record, _ in pairs), names.domains),
+    )
 
 
 def as_tensor(pixels: bytearray, canvas: int, bands: Bands) -> Tensor:

@@ -1,17 +1,21 @@
 """Decide how a run's data reaches it: the canvas, cached or streamed, the batch size and the number of steps."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
 from ssltk import console, distributed, hardware
+from ssltk.data import decoding, survey
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.cached import CachedFeed
 from ssltk.data.canvas import canvas_bytes
+from ssltk.data.preloading import LargerThanCanvas, OverBudget
+from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
 from ssltk.data.streamed import StreamedFeed
-from ssltk.errors import OptionError, under
+from ssltk.errors import OptionError, UserError, under
 from ssltk.recipe import settings
 
 Feed = CachedFeed | StreamedFeed
@@ -19,8 +23,16 @@ DEFAULT_EPOCHS = 100
 
 
 def choose_canvas(source: Source, data: settings.Data, largest_view: int) -> int:
-    """Half as large again as the views, so that small crops keep their detail, but no larger than the images."""
-    return data.canvas or min(source.longest_side() or largest_view, round(1.5 * largest_view))
+    """Half as large again as the views, so that small crops keep their detail, but no larger than the images.
+
+    This goes by a sample. `open_feed` raises it if the set turns out to have larger images.
+    """
+    if data.canvas:
+        return data.canvas
+    canvas = _canvas_for(source.first, largest_view)
+    if canvas < _largest_canvas(largest_view):
+        canvas = _canvas_for([*source.first, *(record for record, _ in survey.spread(source))], largest_view)
+    return canvas
 
 
 def open_feed(
@@ -31,24 +43,76 @@ def open_feed(
     device: torch.device,
     skipped: Skipped,
     bands: Bands = RGB,
+    *,
+    largest_view: int | None = None,
+    saved: str | None = None,
 ) -> Feed:
-    balanced = data.balance_domains and bool(source.domains)
-    if data.balance_domains and not balanced:
-        console.say("note", "data.train has no domains, so there is nothing for data.balance_domains to balance")
-    if balanced and (homeless := source.census.count - source.census.domains.total()):
-        problem = f"{homeless:,} images have no domain and would never be drawn. Give them one, or do not balance."
-        raise OptionError("data.balance_domains", problem)
+    """Given `largest_view`, the feed's canvas may be larger than `canvas`. `saved` is a checkpoint's fingerprint."""
+    balanced = _can_balance(source, data)
+    view = None if data.canvas else largest_view
+    if view and saved and ":" not in saved:  # Format 1 went by the first images alone.
+        canvas, view = _canvas_for(source.first, view), None
     with under("data.train"):
-        fits = data.cache == "auto" and source.estimated_count() * canvas_bytes(canvas, bands) <= data.cache_gb * 1e9
-        if fits or data.cache is True:
-            feed: Feed = CachedFeed(source, canvas, balanced, train.seed, skipped, bands)
-        else:
+        feed: Feed | None = None
+        while feed is None and _should_cache(source, data, canvas_bytes(canvas, bands), saved):
+            budget = data.cache_gb * 1e9 if data.cache == "auto" and not saved else None
+            must_fit = view is not None and canvas < _largest_canvas(view)
+            try:
+                feed = CachedFeed(
+                    source, canvas, balanced, train.seed, skipped, bands, budget=budget, must_fit=must_fit
+                )
+            except LargerThanCanvas:
+                assert view
+                canvas, view = _canvas_for(source.records(), view), None
+            except OverBudget:
+                console.say("note", f"data.train does not fit data.cache_gb = {data.cache_gb:g}, so it is streamed")
+                break
+            except MemoryError:
+                raise UserError("it does not fit in memory. Set data.cache=false to stream it.") from None
+        if feed is None:
+            if view and canvas < view:  # The views would be enlarged, so a longer look is worth its time.
+                sample = [record for record, _ in survey.spread(source, survey.SEARCH)]
+                canvas = max(canvas, _canvas_for(sample, view))
             if not train.steps:
-                source.census  # noqa: B018 - epochs need the count
+                source.count_images()
             workers = _workers(device) if data.workers is None else data.workers
             feed = StreamedFeed(source, canvas, balanced, train.seed, skipped, workers, data.shuffle, bands)
     feed.keep_on(device)
     return feed
+
+
+def _largest_canvas(view: int) -> int:
+    return round(1.5 * view)
+
+
+def _canvas_for(records: Iterable[Record], view: int) -> int:
+    longest = 0
+    for record in records:
+        longest = max(longest, *(decoding.size_of(record.content) or (0, 0)))
+        if longest >= _largest_canvas(view):
+            return _largest_canvas(view)
+    return longest or view
+
+
+def _can_balance(source: Source, data: settings.Data) -> bool:
+    if not data.balance_domains:
+        return False
+    if not source.domains:
+        console.say("note", "data.train has no domains, so there is nothing for data.balance_domains to balance")
+        return False
+    counts = source.count()
+    if without := counts.images - counts.domains.total():
+        problem = f"{without:,} images have no domain and would never be drawn. Give them one, or do not balance."
+        raise OptionError("data.balance_domains", problem)
+    return True
+
+
+def _should_cache(source: Source, data: settings.Data, image_bytes: int, saved: str | None) -> bool:
+    if data.cache != "auto":
+        return data.cache
+    if saved:  # The two kinds of feed draw in different orders. Format 1 added a checksum after a dash.
+        return saved.startswith("cached:") or "-" in saved
+    return source.estimated_count() * image_bytes <= data.cache_gb * 1e9
 
 
 def _workers(device: torch.device) -> int:

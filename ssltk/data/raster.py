@@ -91,7 +91,7 @@ class Raster:
             return values
         if values.shape[2] not in (1, 3):
             raise Unreadable(f"it has {self.values.shape[2]} bands, where the set has grey or colour pictures")
-        values = _to_eight_bits(values)
+        values = _to_eight_bits(values, self.alpha)
         image = Image.fromarray(values if values.shape[2] == 3 else values[..., 0])
         if self.alpha:
             opacity = (self.opacity()[..., 0] * 65535).round().astype(np.uint16)
@@ -105,11 +105,11 @@ def over_white(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(values: np.ndarray) -> np.ndarray:
+def _to_eight_bits(values: np.ndarray, alpha: bool) -> np.ndarray:
     """Scale by the smallest usual depth that holds the values, since a 12-bit sensor's file is called 16-bit too."""
     if values.dtype == np.uint8:
         return values
-    if values.dtype == np.uint16 and values.shape[2] == 3 and values.max() >= 1 << 14:
+    if values.dtype == np.uint16 and (values.shape[2] == 3 or alpha) and values.max() >= 1 << 14:
         return (values >> 8).astype(np.uint8)
     fractional = values.dtype.kind == "f"
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)

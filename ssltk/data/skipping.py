@@ -25,6 +25,12 @@ class Skipped:
         self.reasons: dict[str, str] = {}
         self.read = self.failed = 0
 
+    def for_one_set(self) -> "Skipped":
+        """Each set answers for its own share, and adds its reasons to these."""
+        tally = Skipped(self.max_share)
+        tally.reasons = self.reasons
+        return tally
+
     def note(self, read: int, failures: Iterable[tuple[str, str]] = ()) -> None:
         """Count `read` more images, of which `failures` are the unreadable ones' names and reasons."""
         self.read += read
@@ -66,8 +72,7 @@ def readable(
 
     Without `ahead`, nothing is read while the caller works, which suits a caller that needs every core itself.
     """
-    tally = Skipped(skipped.max_share)  # Each set answers for its own share.
-    tally.reasons = skipped.reasons
+    tally = skipped.for_one_set()
 
     def attempt(chunk: list[Record]) -> list[Result | Unreadable]:
         results: list[Result | Unreadable] = []

@@ -1,25 +1,26 @@
 """A set that is read again on each pass, by any number of processes and workers, in constant memory."""
 
 import random
-import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from ssltk import distributed
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Names
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.canvas import Stretched, collate, stretch
-from ssltk.data.decoding import Unreadable
+from ssltk.data.decoding import Unreadable, bytes_in_memory
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
-from ssltk.data.sources import Files, Part, Source
+from ssltk.data.sources import Part, Source
+from ssltk.data.workers import loaded
 from ssltk.errors import UserError
 from ssltk.seeds import derive
 
@@ -62,7 +63,7 @@ class Reader:
                 yield start, block
                 start, block, size = where, [], 0
             block.append(item)
-            size += len(item.content) if isinstance(item.content, bytes) else 0
+            size += bytes_in_memory(item.content)
         yield start, block
 
     def _pass(self, number: int, first_part: int, first_record: int) -> Iterator[tuple[tuple[int, int], Record]]:
@@ -70,18 +71,19 @@ class Reader:
         # one shard serves any number of readers, and with many shards only two of each reader's are shared.
         seed = derive(self.seed, "parts", self.domain, number)
         parts = random.Random(seed).sample(self.parts, len(self.parts))
-        parts.sort(key=lambda part: isinstance(part, Files))
-        shards = sum(not isinstance(part, Files) for part in parts)
+        parts.sort(key=lambda part: part.random_access)
+        shards = sum(not part.random_access for part in parts)
         for order, part in islice(enumerate(parts), first_part, None):
             low = self.index * shards - order * self.readers
             slices = range(max(low, 0), min(low + shards, self.readers)) if order < shards else (self.index,)
             if not slices:
                 continue
-            with closing(part.records(seed)) as records:  # type: ignore[type-var]
-                wanted = (item for item in records if self.domain in (None, item.domain))
-                for index, item in islice(enumerate(wanted), first_record if order == first_part else 0, None):
-                    if (index + number) % self.readers in slices:
-                        yield (order, index), item
+            wanted = partial(self._is_own, number, slices, first_record if order == first_part else 0)
+            with closing(part.select(wanted, seed, self.domain)) as records:
+                yield from (((order, index), record) for index, record in records)
+
+    def _is_own(self, number: int, slices: Sequence[int], first: int, index: int) -> bool:
+        return index >= first and (index + number) % self.readers in slices
 
 
 @dataclass
@@ -91,6 +93,9 @@ class _Delivery:
     read: int = 0
     failures: list[tuple[str, str]] = field(default_factory=list)
     error: str | None = None
+
+    def pin_memory(self) -> "_Delivery":
+        return self if self.batch is None else replace(self, batch=self.batch.pin_memory())
 
 
 class StreamedFeed(IterableDataset):
@@ -105,38 +110,44 @@ class StreamedFeed(IterableDataset):
         shuffle: int,
         bands: Bands = RGB,
     ) -> None:
-        self.bands = bands
+        self.source, self.bands = source, bands
         self.canvas, self.seed, self.skipped, self.workers, self.shuffle = canvas, seed, skipped, workers, shuffle
         domains = source.domains
         self.names = Names(source.classes if source.counted else (), domains)
-        self.count = source.census.count if source.counted else None
-        self.fingerprint = source.fingerprint()
+        self.count = source.length
+        self.fingerprint = f"streamed:{source.fingerprint()}"
         self.groups: dict[str | None, Sequence[Part]] = {None: source.parts}
         if balanced:
-            self.groups = {name: [x for x in source.parts if x.census and x.census.domains[name]] for name in domains}
+            self.groups = {name: [x for x in source.parts if x.counts and x.counts.domains[name]] for name in domains}
         self.places: dict[str, Place] = {}
         self.pinned = False
 
     def keep_on(self, device: torch.device) -> None:
         self.pinned = device.type == "cuda"
 
-    def batches(self, batch_size: int, step: int, position: Any = None) -> Iterator[Batch]:
+    def continues(self, saved: str) -> bool:
+        """Whether a checkpoint with this fingerprint was trained on the same images."""
+        return saved == (self.fingerprint if ":" in saved else self.source.fingerprint_of_format_1())
+
+    def batches(
+        self, batch_size: int, step: int, position: Any = None, stopping: Callable[[], bool] = lambda: False
+    ) -> Generator[Batch, None, None]:
+        """Endless, unless the stream stalls while `stopping()` is true."""
         self.own, self.step = distributed.own_rows(batch_size // distributed.processes()), step
         self.rank, self.lanes = distributed.own_rows(1).start, max(self.workers, 1)
         self.readers = self.lanes * distributed.processes()
         self._restore(position or [])
-        loader = DataLoader(
-            self, batch_size=None, num_workers=self.workers, worker_init_fn=_ignore_signals, generator=torch.Generator()
-        )
-        for delivery in loader:
-            if delivery.error:
-                raise UserError(delivery.error)
-            self.places |= delivery.places
-            self.skipped.note(delivery.read, delivery.failures)
-            self.skipped.check(at_least=min(self.count or 1000, 1000))
-            if batch := delivery.batch:
-                pixels = batch.pixels.pin_memory() if self.pinned else batch.pixels
-                yield Batch(pixels, batch.aspect, batch.labels, batch.domains)
+        return self._received(loaded(self, self.workers, self.pinned, stopping=stopping))
+
+    def _received(self, deliveries: Generator[_Delivery, None, None]) -> Generator[Batch, None, None]:
+        with closing(deliveries):
+            for delivery in deliveries:
+                if delivery.batch is None:
+                    raise UserError(delivery.error)
+                self.places |= delivery.places
+                self.skipped.note(delivery.read, delivery.failures)
+                self.skipped.check(at_least=min(self.count or 1000, 1000))
+                yield delivery.batch
 
     def position(self) -> dict[str, Any]:
         """This process's readers' places, as of the last batch handed out."""
@@ -185,9 +196,3 @@ class StreamedFeed(IterableDataset):
         for group in range(len(self.groups)):
             number = min((place[0] for key, place in saved.items() if key.endswith(f":{group}")), default=0)
             self.places |= {f"{index}:{group}": (number, 0, 0, 0) for index in range(self.readers)}
-
-
-def _ignore_signals(worker: int) -> None:
-    """The launcher signals the whole tree. Workers must outlive the step and the checkpoint that follow."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)

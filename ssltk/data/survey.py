@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ssltk import console
 from ssltk.data import decoding
 from ssltk.data.raster import Header, Raster, Unreadable
 from ssltk.data.records import Record
-from ssltk.data.sources import Files, Source
+from ssltk.data.sources import Part, Source
 from ssltk.errors import UserError
 
 SAMPLE, PARTS = 256, 8
@@ -36,10 +35,10 @@ def spread(source: Source, budget: tuple[int, int] = GLANCE) -> Seen:
     return _with_headers(records or source.first)
 
 
-def _sample_part(part: Any, count: int, most_images: int, most_bytes: int) -> list[Record]:
+def _sample_part(part: Part, count: int, most_images: int, most_bytes: int) -> list[Record]:
     kept: list[Record] = []
     rng, size = random.Random(0), 0
-    limit = count if part.shuffled or isinstance(part, Files) else most_images
+    limit = count if part.shuffled or part.random_access else most_images
     with suppress(UserError):  # A damaged part is reported by whoever needs it.
         for index, record in enumerate(islice(part.records(0), limit)):
             slot = index if index < count else rng.randrange(index + 1)

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from ssltk import UserError
 from ssltk.data.cached import CachedFeed
 from ssltk.data.feeding import open_feed
-from ssltk.data.opening import open_source
 from ssltk.data.skipping import Skipped
+from ssltk.data.sources import open_source
 from ssltk.data.streamed import Reader, StreamedFeed
 from ssltk.recipe import settings
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from ssltk import UserError
 from ssltk.data import packing
 from ssltk.data.decoding import decode
-from ssltk.data.opening import open_source
 from ssltk.data.packing import pack
+from ssltk.data.sources import open_source
 
 NAME = st.text("ab犬 .,;[]'\"", max_size=4).map(lambda text: f"x{text}y")
 
@@ -31,7 +31,7 @@ def test_what_is_packed_reads_back_the_same(rows, shard_images):
             (folder / key).write_bytes(row[0])
         pack(str(folder / "t.csv"), folder / "out", shard_images=shard_images)
         source = open_source(str(folder / "out"))
-        assert source.census == open_source(str(folder / "t.csv")).census
+        assert source.count() == open_source(str(folder / "t.csv")).count()
         assert {x.path: (x.content, x.label, x.domain) for x in source.records()} == expected
 
 
@@ -62,7 +62,7 @@ def test_an_existing_set_is_never_overwritten(images):
     pack(str(images / "val"), Path("out"))
     with pytest.raises(UserError, match="never overwrites"):
         pack(str(images / "train"), Path("out"))
-    assert open_source("out").census.count == 36
+    assert open_source("out").count().images == 36
 
 
 def test_an_interrupted_pack_leaves_nothing(images, monkeypatch):

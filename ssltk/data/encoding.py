@@ -1,0 +1,69 @@
+"""An image as a shard stores it: its own bytes or, for an array or an image that is shrunk, a new file."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from PIL import Image
+
+from ssltk.data import decoding, tiffs
+from ssltk.data.raster import Header, Raster
+from ssltk.data.records import Record
+from ssltk.data.sources.folders import suffix_of
+
+Encoded = tuple[str, bytes]
+"""An extension, and a file's bytes."""
+
+
+def encode(record: Record, max_side: int | None) -> Encoded:
+    """Raises `Unreadable` for what could not be read back."""
+    content = record.content
+    header = decoding.header_of(content)
+    if header and header.pages_are_bands:
+        header = decoding.header_of(content, pages=True)
+    if header and max_side and max(header.width, header.height) > max_side and header.pages == 1:
+        return _shrunk(content, header, max_side)
+    image = decoding.read(content, None if isinstance(content, np.ndarray) else 1)
+    if isinstance(content, np.ndarray):
+        assert header and isinstance(image, Raster)
+        return _saved(decoding.decode(content), "PNG") if header.is_picture else ("tif", tiffs.encode(image))
+    content = content.read_bytes() if isinstance(content, Path) else content
+    suffix = suffix_of(record.key)
+    return suffix if suffix in decoding.SUFFIXES else decoding.format_of(content), content
+
+
+def _shrunk(content: decoding.Content, header: Header, max_side: int) -> Encoded:
+    may_be_band = header.alpha and decoding.is_tiff(content)
+    if header.is_picture and not may_be_band and not header.pages_are_bands:
+        picture = decoding.decode(content, max_side)
+        picture.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)
+        return _saved(picture, "JPEG", quality=95)
+    raster = decoding.read(content, max_side, header.pages_are_bands)
+    assert isinstance(raster, Raster)
+    return "tif", tiffs.encode(_averaged(raster, max_side))
+
+
+def _averaged(raster: Raster, max_side: int) -> Raster:
+    """Each value is the mean of the measurements that it covers, in their own type and units."""
+    shape, dtype = raster.values.shape[:2], raster.values.dtype
+    size = [max(round(side * max_side / max(shape)), 1) for side in shape]
+    missing = raster.missing()
+    valid = np.ones(raster.values.shape, bool) if missing is None else ~missing
+    total, share = (
+        F.adaptive_avg_pool2d(torch.from_numpy(rearrange(x.astype(np.float64), "h w c -> c h w")), (size[0], size[1]))
+        for x in (np.where(valid, raster.values, 0), valid)
+    )
+    means = rearrange(total / share, "c h w -> h w c").numpy()
+    if dtype.kind != "f":
+        means = np.nan_to_num(means, nan=raster.nodata or 0).round()
+    return replace(raster, values=np.ascontiguousarray(means, dtype))
+
+
+def _saved(picture: Image.Image, kind: str, **options: int) -> Encoded:
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return "jpg" if kind == "JPEG" else kind.lower(), buffer.getvalue()

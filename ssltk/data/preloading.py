@@ -1,0 +1,177 @@
+"""Decode a whole set into memory, on all cores."""
+
+import hashlib
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ssltk import console
+from ssltk.contracts.batch import Batch
+from ssltk.data import workers
+from ssltk.data.bands import Bands
+from ssltk.data.canvas import as_tensor, canvas_bytes, indices, on_canvas
+from ssltk.data.decoding import Unreadable
+from ssltk.data.records import Record
+from ssltk.data.skipping import Skipped, readable
+from ssltk.data.sources import Part, Source
+from ssltk.errors import UserError
+from ssltk.resizing import size_of
+
+WORTH_PROCESSES = 2000
+"""Fewer images than this are decoded by threads, which start sooner but share the interpreter."""
+CHUNK_BYTES = 1 << 20
+_LEARNT_BY_READING = ("length", "stored", "left_out", "notes")
+
+
+class OverBudget(Exception):
+    """The set has more images than were estimated, and they do not fit."""
+
+
+class LargerThanCanvas(Exception):
+    """The set has a larger image than any that the canvas was chosen by."""
+
+
+class _Decoded(NamedTuple):
+    pixels: bytes
+    aspect: float
+    label: str | None
+    domain: str | None
+    digest: bytes
+    larger: bool
+
+
+def preload(
+    source: Source, canvas: int, bands: Bands, skipped: Skipped, budget: float | None = None, must_fit: bool = False
+) -> tuple[Batch, str]:
+    """All the readable images in the source's order, and a digest of their files, labels and domains.
+
+    It stops early once they take more than `budget` bytes or, with `must_fit`, at an image larger than the canvas.
+    """
+    decode, cores = partial(_decode, canvas=canvas, bands=bands, must_fit=must_fit), torch.get_num_threads()
+    if _suits_processes(source, cores):
+        arriving = _by_processes(source.parts, decode, skipped, cores)
+    else:
+        records = chain.from_iterable(part.records() for part in source.parts)
+        arriving = (((0, row), x) for row, (_, x) in enumerate(readable(records, decode, skipped, cores)))
+    pixels, places, images = bytearray(), [], []
+    with closing(arriving), console.progress("decoding", source.length) as advance:
+        for place, image in arriving:
+            if image.larger:
+                raise LargerThanCanvas
+            if budget is not None and len(pixels) + len(image.pixels) > budget:
+                raise OverBudget
+            pixels += image.pixels
+            places.append(place)
+            images.append(image[1:5])
+            advance(1)
+    order = sorted(range(len(places)), key=places.__getitem__)
+    _reorder(np.frombuffer(pixels, np.uint8).reshape(-1, canvas_bytes(canvas, bands)), order)
+    aspects, labels, domains, digests = zip(*(images[row] for row in order), strict=True)
+    batch = Batch(
+        as_tensor(pixels, canvas, bands),
+        torch.tensor(aspects),
+        indices(labels, source.classes),
+        indices(domains, source.domains),
+        torch.arange(len(order)),
+    )
+    return batch, hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _decode(record: Record, canvas: int, bands: Bands, must_fit: bool) -> _Decoded:
+    # A JPEG that was reduced to just the canvas would hide that it is larger.
+    image = bands.load(record.content, canvas + 1 if must_fit else canvas)
+    pixels, aspect = on_canvas(image, canvas, bands)
+    # The file's bytes, not its pixels: those may change with the version of a decoder.
+    digest = record.digest() + ascii((record.label, record.domain)).encode()
+    larger = must_fit and max(size_of(image)) > canvas
+    return _Decoded(pixels.tobytes(), aspect, record.label, record.domain, digest, larger)
+
+
+def _suits_processes(source: Source, cores: int) -> bool:
+    if cores == 1 or not workers.can_fork() or multiprocessing.current_process().daemon:
+        return False
+    downloaded_twice = len(source.parts) < cores and any("://" in part.location for part in source.parts)
+    return not downloaded_twice and source.estimated_count() >= WORTH_PROCESSES
+
+
+@dataclass
+class _Chunk:
+    part: int
+    images: list[tuple[int, _Decoded]] = field(default_factory=list)
+    failures: list[tuple[int, str, str]] = field(default_factory=list)
+    learnt: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+def _by_processes(
+    parts: Sequence[Part], decode: partial[_Decoded], skipped: Skipped, cores: int
+) -> Iterator[tuple[tuple[int, int], _Decoded]]:
+    """Each image with its part and its place there, in no particular order."""
+    read, failures = 0, []
+    with closing(workers.loaded(_Share(parts, decode), cores)) as chunks:
+        for chunk in chunks:
+            if chunk.error:
+                raise UserError(chunk.error)
+            vars(parts[chunk.part]).update(chunk.learnt)
+            read += len(chunk.images) + len(chunk.failures)
+            failures += [(chunk.part, *failure) for failure in chunk.failures]
+            yield from (((chunk.part, index), image) for index, image in chunk.images)
+    tally = skipped.for_one_set()
+    tally.note(read, [(name, reason) for _, _, name, reason in sorted(failures)])
+    tally.check()
+
+
+class _Share(IterableDataset):
+    """A worker reads whole parts, since reading a tar of tiny images takes longer than decoding them."""
+
+    def __init__(self, parts: Sequence[Part], decode: partial[_Decoded]) -> None:
+        self.parts, self.decode = parts, decode
+
+    def __iter__(self) -> Iterator[_Chunk]:
+        worker = get_worker_info()
+        assert worker
+        count = worker.num_workers
+        for number, part in enumerate(self.parts):
+            sharers = count if part.random_access else max(count // len(self.parts), 1)
+            turn = (worker.id - number * sharers) % count
+            try:
+                if turn < sharers:
+                    yield from self._chunks(number, turn, sharers)
+            except UserError as error:  # A loader would wrap it in a traceback.
+                yield _Chunk(number, error=str(error))
+
+    def _chunks(self, number: int, turn: int, sharers: int) -> Iterator[_Chunk]:
+        part, chunk = self.parts[number], _Chunk(number)
+        for index, record in part.select(lambda index: index % sharers == turn):
+            try:
+                image = self.decode(record)
+            except Unreadable as error:
+                chunk.failures.append((index, record.name, str(error)))
+                continue
+            chunk.images.append((index, image))
+            if len(chunk.images) * len(image.pixels) >= CHUNK_BYTES:
+                yield chunk
+                chunk = _Chunk(number)
+        chunk.learnt = {name: getattr(part, name) for name in _LEARNT_BY_READING}
+        yield chunk
+
+
+def _reorder(rows: np.ndarray, order: list[int]) -> None:
+    """`rows[:] = rows[order]`, one cycle of the permutation at a time, so that the set is never held twice."""
+    done = [row == source for row, source in enumerate(order)]
+    for start in range(len(order)):
+        if done[start]:
+            continue
+        first, row = rows[start].copy(), start
+        while order[row] != start:
+            rows[row], done[row] = rows[order[row]], True
+            row = order[row]
+        rows[row], done[row] = first, True
