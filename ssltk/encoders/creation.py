@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import timm
 import torch
@@ -35,6 +35,9 @@ class ModelSource:
     """The arguments that its weights were made with."""
     module: nn.Module | None = None
     """Holds the weights, where they come from Python."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
     @property
     def names_weights(self) -> bool:

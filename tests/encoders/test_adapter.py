@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import ssltk
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.folding import folded
-from ssltk.training.assembly import measure_layers
+from ssltk.encoders.measuring import measure_layers
 from ssltk.training.placement import synchronise_batch_norm
 
 FAMILIES = {
@@ -53,7 +53,10 @@ transform = timm.data.create_transform(**timm.data.resolve_model_data_config(mod
 numpy.save("theirs.npy", model(transform(PIL.Image.open("{images}/val/day/across/0.png"))[None]).detach().numpy())
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-    np.testing.assert_allclose(np.load("theirs.npy")[0], ssltk.embed(finished, images / "val").features[0], atol=1e-5)
+    theirs, ours = np.load("theirs.npy")[0], ssltk.embed(finished, images / "val").features[0]
+    # Beside a GPU, embed runs there, and cuDNN's TF32 keeps ten bits of each input.
+    tolerance = 1e-2 * np.abs(theirs).max() if torch.cuda.is_available() else 1e-5
+    np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
 def test_the_feature_width_is_measured_and_not_taken_from_num_features():
@@ -107,7 +110,7 @@ def test_a_pretrained_encoder_keeps_its_early_stages_its_statistics_and_its_norm
     timm.models._hub.save_for_hf(
         timm.create_model("test_resnet", zero_init_last=False), "published", safe_serialization=True
     )
-    train("encoder.model=local-dir:published", "encoder.pretrained=true")
+    train("encoder.model=local-dir:published")
     before, after = load_file("published/model.safetensors"), load_file("run/encoder/model.safetensors")
     changed = [name for name in after if not after[name].equal(before[name])]
     assert {name.split(".")[0] for name in changed} == {"layer3", "layer4"}
