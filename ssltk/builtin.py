@@ -1,5 +1,6 @@
 """The built-in components, registered through the same hooks as any plugin's."""
 
+from ssltk.constraints import distill as distill_constraint
 from ssltk.constraints import koleo, sigreg
 from ssltk.constraints import supervised as supervised_constraint
 from ssltk.encoders.adapter import TimmEncoder
@@ -9,7 +10,10 @@ from ssltk.heads import (
     barlow_twins,
     byol,
     dino,
+    dinov2,
+    distill,
     lejepa,
+    mae,
     moco,
     nnclr,
     rotnet,
@@ -20,7 +24,7 @@ from ssltk.heads import (
     vicreg,
 )
 from ssltk.hookspecs import hookimpl
-from ssltk.views import geometric, multi_view, photometric, projective, rotations
+from ssltk.views import geometric, multi_view, photometric, projective, rotations, spectral
 
 
 @hookimpl
@@ -35,6 +39,9 @@ def ssltk_augmentations() -> dict[str, type]:
         "grayscale": photometric.Grayscale,
         "blur": photometric.Blur,
         "solarize": photometric.Solarize,
+        "gain": spectral.Gain,
+        "noise": spectral.Noise,
+        "drop_bands": spectral.DropBands,
     }
 
 
@@ -60,16 +67,24 @@ def ssltk_heads() -> dict[str, type]:
         "barlow_twins": barlow_twins.BarlowTwins,
         "vicreg": vicreg.VicReg,
         "dino": dino.Dino,
+        "dinov2": dinov2.DinoV2,
         "swav": swav.SwAV,
         "nnclr": nnclr.NnClr,
         "lejepa": lejepa.LeJepa,
+        "mae": mae.Mae,
+        "distill": distill.Distill,
         "supervised": supervised.Supervised,
     }
 
 
 @hookimpl
 def ssltk_constraints() -> dict[str, type]:
-    return {"supervised": supervised_constraint.Supervised, "koleo": koleo.KoLeo, "sigreg": sigreg.SigReg}
+    return {
+        "distill": distill_constraint.Distill,
+        "supervised": supervised_constraint.Supervised,
+        "koleo": koleo.KoLeo,
+        "sigreg": sigreg.SigReg,
+    }
 
 
 @hookimpl

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from collection import given_step
+from comparing import assert_same
 from torch import nn
 
 from ssltk import Context, View
@@ -18,13 +19,6 @@ NARROW = {"hidden_dim": 4, "projection_dim": 6}
 
 def pair(grad=True):
     return {view: torch.randn(12, 6, requires_grad=grad) for view in ("x1", "x2")}
-
-
-def assert_same(ours, theirs, inputs):
-    ours = getattr(ours, "loss", ours)
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-6)
-    gradients = (torch.autograd.grad(loss, list(inputs), retain_graph=True) for loss in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
 
 
 def test_byol_is_four_plus_twice_lightlys_two_negative_cosines():
@@ -78,6 +72,11 @@ def test_moco_v3_has_the_other_images_keys_as_negatives():
         for row in range(12)
     ]
     assert_same(moco.MoCo(CONTEXT, **NARROW)(given_step(prediction=q, target=k)), torch.stack(terms).mean(), q.values())
+
+
+def test_moco_can_standardize_its_projections():
+    z = moco.MoCo(CONTEXT, **NARROW, standardize=True).projector(5 + 3 * torch.randn(200, 6))
+    torch.testing.assert_close(torch.var_mean(z, 0, correction=0), (torch.ones(6), torch.zeros(6)), atol=2e-3, rtol=0)
 
 
 def test_moco_v2_has_a_queue_of_the_latest_keys():
@@ -139,3 +138,13 @@ def test_the_moving_averages_momentum_rises_to_one_along_a_cosine(progress, expe
     nn.init.ones_(online.weight)
     average.follow(online, progress)
     assert average.module.weight.item() == pytest.approx(expected)
+
+
+def test_byol_can_keep_its_momentum_constant():
+    context = Context(layers={"features": (6,)}, encoder=nn.Linear(1, 1, bias=False))
+    nn.init.zeros_(context.encoder.weight)
+    head, step = byol.Byol(context, **NARROW, final_momentum=0.99), given_step(projection=pair(), progress=0.9)
+    step.encoder = context.encoder
+    nn.init.ones_(context.encoder.weight)
+    head.after_step(step)
+    assert head.target_encoder.module.weight.item() == pytest.approx(0.01)

@@ -1,0 +1,113 @@
+"""Feature distillation from a frozen teacher: the head, and the loss of the constraint of the same name."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from ssltk import console
+from ssltk.contracts.batch import Batch, to_floats
+from ssltk.contracts.context import Context
+from ssltk.contracts.step import Step
+from ssltk.contracts.terms import Criterion, Head
+from ssltk.devices import may_read
+from ssltk.errors import UserError
+from ssltk.heads.siamese import ViewNames, chosen_views
+from ssltk.layers import Frozen, cosine_distance
+
+Channels = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+IMAGES_AT_ONCE_ON_A_CPU = 8
+
+
+class Teacher(nn.Module):
+    """A frozen encoder that takes a set's pixels at any size, and is shown them at its own size and in its channels."""
+
+    channels: Tensor
+
+    def __init__(self, context: Context, name: str, size: int | None, channels: Sequence[int] | None) -> None:
+        super().__init__()
+        assert context.load_encoder is not None
+        encoder = context.load_encoder(name, size, None)  # As it was trained: filters fitted to new bands know nothing.
+        shown = _shown_channels(name, getattr(encoder, "channels", context.channels), context.channels, channels)
+        self.encoder, self.size = Frozen(encoder), encoder.size
+        self.register_buffer("channels", torch.tensor(shown), persistent=False)
+        self.feature_dim = self(torch.zeros(1, context.channels, 1, 1)).shape[1]
+
+    @torch.no_grad()
+    def forward(self, pixels: Tensor) -> Tensor:
+        parts = pixels.split(IMAGES_AT_ONCE_ON_A_CPU) if may_read(pixels) else [pixels]  # To stay within its cache.
+        return torch.cat([self.encoder(self._framed(part))["features"] for part in parts])
+
+    def _framed(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.index_select(1, self.channels)
+        if pixels.shape[-1] == self.size:
+            return pixels
+        return F.interpolate(pixels, self.size, mode="bicubic", antialias=True).clamp(0, 1)
+
+
+def _shown_channels(name: str, takes: int, has: int, chosen: Sequence[int] | None) -> Sequence[int]:
+    if chosen is None and has in (takes, 1):
+        return [band % has for band in range(takes)]  # One band is a grey picture.
+    if chosen is None or len(chosen) != takes or max(chosen) >= has:
+        colours = " (red, green and blue, in that order)" if takes == 3 else ""
+        raise UserError(
+            f"the teacher {name} takes {takes} channels, and the images have {has}. Set channels to a list of the "
+            f"{takes} that it should see{colours}, each from 0 to {has - 1}. The student still sees them all."
+        )
+    return chosen
+
+
+class Distillation(Criterion):
+    """D(a linear map of the student's features, the teacher's features less their mean)."""
+
+    targets: Tensor | None
+
+    def __init__(
+        self,
+        context: Context,
+        *,
+        teacher: str = "vit_small_patch14_dinov2.lvd142m",
+        size: PositiveInt | None = None,
+        channels: Channels | None = None,
+        once: bool = True,
+        views: ViewNames = ("x1",),
+    ) -> None:
+        super().__init__()
+        self.teacher = Teacher(context, teacher, size, channels)
+        self.translator = nn.Linear(context.feature_dim, self.teacher.feature_dim)
+        self.once, self.views, self.images = once, chosen_views(context, views), context.images
+        self.register_buffer("targets", None, persistent=False)
+
+    def prepare(self, batches: Iterable[Batch]) -> None:
+        if not self.once:
+            return
+        parts = []
+        with console.progress("teacher", self.images) as advance:
+            for batch in batches:
+                parts.append(self.teacher(to_floats(batch.pixels)).float())
+                advance(len(batch))
+        self.targets = torch.cat(parts)
+        self.targets -= self.targets.mean(0)
+
+    def forward(self, step: Step) -> Tensor:
+        losses = [cosine_distance(self.translator(step.features(x)), self._target(step, x)).mean() for x in self.views]
+        return torch.stack(losses).mean()
+
+    def _target(self, step: Step, view: str) -> Tensor:
+        if self.targets is not None and step.indices is not None:
+            return self.targets[step.indices]
+        features = step.run(self.teacher, step.views[view].pixels)
+        return features - step.gather(features).mean(0)
+
+
+class Distill(Distillation, Head):
+    """Match the features of a frozen `teacher`: a timm model, a run or an export, which sees images of side `size`.
+
+    If the set is cached, the teacher sees each whole image `once`. Otherwise it sees the student's `views` at each
+    step. `channels` lists the bands that it is shown, where it was trained on others than the set has.
+    """
+
+    replayable = True
