@@ -3,14 +3,16 @@
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
 from ssltk.errors import Interrupted, UserError
+from ssltk.urls import cleaned
 
 app = typer.Typer(
     help="Self-supervised image learning: train an encoder, judge it, and use it.",
@@ -22,8 +24,11 @@ app = typer.Typer(
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 Model = Annotated[str, typer.Argument(help="A run folder, or a timm model's name such as resnet18.a1_in1k.")]
-Images = Annotated[str, typer.Argument(help="A folder, a label table, or shards as a path, pattern or URL.")]
-Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as views.size=96.")]
+Images = Annotated[str, typer.Argument(help="A folder, a table, an archive, or shards as a path, pattern or URL.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A recipe's data key, such as data.root=scans, or views.size."),
+]
 Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-pooled.")]
 
 
@@ -44,8 +49,8 @@ def train(
 ) -> None:
     """Train, evaluate and export an encoder. The same command resumes."""
     with _importing():
-        from ssltk.jobs import training
-    training.train(recipe, overrides or ())
+        from ssltk import train
+    train(recipe, overrides or ())
     import torch.distributed as dist
 
     if dist.is_available() and dist.is_initialized():
@@ -54,7 +59,7 @@ def train(
 
 @app.command()
 def pack(
-    source: Annotated[str, typer.Argument(help="An image folder or a label table.")],
+    source: Images,
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     layout: Annotated[
         Literal["auto", "flat", "class", "domain", "domain/class", "class/domain"],
@@ -64,11 +69,16 @@ def pack(
     shard_images: Annotated[int, typer.Option(min=1, help="The most images in one shard.")] = 10_000,
     max_skipped: Annotated[float, typer.Option(min=0, max=1, help="The share that may be unreadable.")] = 0.1,
     seed: Annotated[int, typer.Option(help="Of the shuffle.")] = 0,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as data.columns.path=scan.")
+    ] = None,
 ) -> None:
     """Turn images into shuffled WebDataset shards with a manifest."""
     with _importing():
+        from ssltk.commands.pack import read_data_settings
         from ssltk.data import packing
-    packing.pack(source, out_dir, layout, max_side, shard_images, max_skipped, seed)
+    data = read_data_settings(settings or (), layout, max_skipped)
+    packing.pack(source, out_dir, data.layout, max_side, shard_images, data.max_skipped, seed, data)
 
 
 @app.command("eval")
@@ -99,14 +109,46 @@ def neighbours(
     source: Images,
     queries: Annotated[list[str], typer.Argument(metavar="QUERY...", help="Image files, or keys in SOURCE.")],
     k: Annotated[int, typer.Option("-k", "--k", min=1, help="Neighbours for each query.")] = 8,
-    sheet: Annotated[Path, typer.Option(help="Where the contact sheet goes.")] = Path("neighbours.png"),
+    sheet: Annotated[Path | None, typer.Option(help="Where the contact sheet goes.  [default: neighbours.png]")] = None,
     layer: Layer = "features",
     settings: Settings = None,
 ) -> None:
     """Find the images nearest to each query, as a table and a contact sheet."""
     with _importing():
         from ssltk.commands.neighbours import neighbours
-    neighbours(model, source, queries, k, sheet, layer, settings or ())
+    neighbours(model, source, queries, k, sheet or True, layer=layer, overrides=settings or ())
+
+
+@app.command()
+def predict(
+    model: Model,
+    labelled: Annotated[str, typer.Argument(help="Images of which some have labels: class folders, or a table.")],
+    source: Annotated[str, typer.Argument(help="The images to label. It may be the same as LABELLED.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT.csv", help="Gets the columns key, label and confidence.")],
+    layer: Layer = "features",
+    settings: Settings = None,
+) -> None:
+    """Label every image from a few labelled ones, and list the labels to check."""
+    with _importing():
+        from ssltk.commands.predict import predict
+    predict(model, labelled, source, out, layer=layer, overrides=settings or ())
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Takes pixels from 0 to 1, and gives features.")],
+    labelled: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Also give probabilities, from a classifier of these images.")
+    ] = None,
+    domain: Annotated[str | None, typer.Option(help="For a model that aligns domains: the one it will see.")] = None,
+    layer: Layer = "features",
+    settings: Settings = None,
+) -> None:
+    """Write the model as one ONNX file, checked with onnxruntime."""
+    with _importing():
+        from ssltk.commands.export import export
+    export(model, out, labelled, layer=layer, domain=domain, overrides=settings or ())
 
 
 @app.command()
@@ -132,15 +174,34 @@ def plugins(
     print(describe(name, file or (), markdown))
 
 
+class _WithoutSecrets:
+    """Usage errors, warnings and tracebacks quote URLs too."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        return self.stream.write(cleaned(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="ssltk")
+        with redirect_stderr(_WithoutSecrets(sys.stderr)):  # type: ignore[type-var]
+            app(arguments, prog_name="ssltk")
     except UserError as error:
         from ssltk.console import printable
 
-        print(printable(f"error: {error}"), file=sys.stderr)
+        # The bar keeps a name with a newline in it from passing for a line of its own.
+        lines = cleaned(str(error)).split("\n")
+        print("error: " + "\n     | ".join(map(printable, lines)), file=sys.stderr)
         sys.exit(1)
     except Interrupted as stop:
         if os.environ.get("RANK", "0") == "0":
             print("stopped      the training is saved, and the same command resumes it", flush=True)
         sys.exit(128 + stop.signal)
+    except Exception:
+        sys.excepthook = lambda *error: print(cleaned("".join(traceback.format_exception(*error))), file=sys.stderr)
+        raise

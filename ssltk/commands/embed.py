@@ -1,64 +1,57 @@
 """`ssltk embed`: every image's features."""
 
-from collections.abc import Iterable
+import os
+import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ssltk import console, files
-from ssltk.commands.opening import Model, open_model
-from ssltk.data.opening import open_source
-from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
-from ssltk.errors import UserError
-from ssltk.evaluation.extraction import Extracted, Tap, extract, frame
+from ssltk.commands.domains import align, stored_means
+from ssltk.commands.features import Embedder
+from ssltk.commands.opening import ModelName, load_model, open_images, read_settings
+from ssltk.commands.outputs import checked_output
 from ssltk.recipe.reading import Overrides
 
 
 class Embedding(NamedTuple):
     keys: np.ndarray
-    """[images]: the path relative to the source, or the key in the shard."""
+    """[images]: the path relative to the source, the key in the shard, or the row."""
     features: np.ndarray
     """[images, dim], float32."""
 
 
 def embed(
-    model: str | Path,
-    source: str | Path,
-    out: str | Path | None = None,
+    model: ModelName,
+    source: Any,
+    out: str | os.PathLike[str] | None = None,
     *,
     layer: str = "features",
     overrides: Overrides = (),
 ) -> Embedding:
-    """Embed a source with a run folder or a timm model. `out` names a file for the arrays `keys` and `features`."""
-    if out is not None and (Path(out).suffix != ".npz" or Path(out).is_dir()):
-        raise UserError(f"{out} must be a file whose name ends in .npz.")
-    if out is not None:
-        files.check_writable(Path(out))
-    opened = open_model(model, overrides)
-    found = embed_source(opened, str(source), layer)
-    embedding = Embedding(np.array([record.key for record in found.records]), found.plain(Tap(layer)).numpy())
-    if out is not None:
-        packed = {"paths": np.array([x.path or x.key for x in found.records])} if found.records[0].path else {}
-        with files.replacing(Path(out)) as draft, draft.open("wb") as stream:
-            np.savez(stream, allow_pickle=False, **embedding._asdict(), **packed)
-        console.say("wrote", f"{out}: {len(embedding.keys):,} keys, features of {embedding.features.shape[1]:,} values")
+    """Embed a source's images. `out` names a file for the arrays `keys` and `features`."""
+    file = None if out is None else checked_output(out, ".npz", _is_embedding)
+    recipe = read_settings(model, overrides)
+    images = open_images(model, recipe, source)
+    loaded = load_model(model, recipe, images)
+    with Embedder(loaded, layer) as embedder:
+        found = embedder.embed_source(images)
+    align(loaded, found, stored_means(loaded, layer))
+    embedding = Embedding(np.array(found.keys), found.vectors.numpy())
+    if file:
+        arrays: dict[str, Any] = embedding._asdict()
+        if any(record.path for record in found.records):
+            arrays["paths"] = np.array([record.path or record.key for record in found.records])
+        with files.replacing(file, _is_embedding) as draft, draft.open("wb") as stream:
+            np.savez(stream, allow_pickle=False, **arrays)
+        console.say("wrote", f"{file}: {len(found.records):,} keys, features of {found.vectors.shape[1]:,} values")
     return embedding
 
 
-def embed_source(model: Model, images: str, layer: str) -> Extracted:
-    source, skipped = open_source(images, "flat"), Skipped(model.recipe.data.max_skipped)
-    found = embed_records(model, source.records(), layer, skipped, source.census.count if source.counted else None)
-    console.say("images", str(source))
-    for name, reason in skipped.reasons.items():
-        console.say("skipped", f"{name} ({reason})")
-    return found
-
-
-def embed_records(
-    model: Model, records: Iterable[Record], layer: str, skipped: Skipped, total: int | None
-) -> Extracted:
-    model.context.layer_shape(layer)
-    encoder = model.encoders[0]
-    return extract([encoder], frame(records, encoder.framing(model.context.size), skipped), [Tap(layer)], total=total)
+def _is_embedding(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return set(archive.namelist()) - {"paths.npy"} == {"keys.npy", "features.npy"}
+    except (OSError, zipfile.BadZipFile):
+        return False

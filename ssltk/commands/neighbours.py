@@ -1,82 +1,131 @@
 """`ssltk neighbours`: the images nearest to some queries."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from PIL import Image, ImageOps
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from ssltk import console, files
-from ssltk.commands.embed import embed_records, embed_source
-from ssltk.commands.opening import open_model
-from ssltk.data.decoding import Unreadable, decode
-from ssltk.data.opening import open_source
+from ssltk import console
+from ssltk.commands import contact_sheet
+from ssltk.commands.domains import align, less_nearest_mean, stored_means
+from ssltk.commands.features import Embedded, Embedder
+from ssltk.commands.opening import ModelName, load_model, open_images, read_settings
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
+from ssltk.data.sources import Source, open_source
 from ssltk.errors import UserError
-from ssltk.evaluation.extraction import Tap
+from ssltk.evaluation.alignment import Means
 from ssltk.evaluators.nearest import nearest
 from ssltk.recipe.reading import Overrides
 
-CELL, GAP = 128, 6
-MOST_ON_SHEET = 50
+
+class Neighbour(NamedTuple):
+    key: str
+    cosine: float
 
 
 def neighbours(
-    model: str, source: str, queries: Sequence[str], k: int, sheet: Path, layer: str, overrides: Overrides
-) -> None:
-    """A query that is one of the source's own images is not its own neighbour."""
-    if sheet.suffix.lower() != ".png":
-        raise UserError(f"--sheet {sheet} must end in .png.")
-    files.check_writable(sheet)
-    asked = _find_queries(source, queries)
-    opened = open_model(model, overrides)
-    vectors = embed_records(opened, asked, layer, Skipped(0), len(asked)).plain(Tap(layer))
-    found = embed_source(opened, source, layer)
-    cosines, rows = nearest(found.plain(Tap(layer)), vectors, k + 1)
-    lines = []
+    model: ModelName,
+    source: Any,
+    queries: Sequence[Any],
+    k: int = 8,
+    sheet: str | os.PathLike[str] | bool = False,
+    *,
+    layer: str = "features",
+    overrides: Overrides = (),
+) -> list[list[Neighbour]]:
+    """Each query's `k` nearest images by cosine, the nearest first. An image is not its own neighbour.
+
+    A query is an image file, a key in the source, or an image as an array or from Pillow. `sheet` names a PNG file to
+    draw them in, and true stands for neighbours.png.
+    """
+    queries = [queries] if isinstance(queries, str | os.PathLike) else queries
+    if k < 1 or not len(queries):
+        raise UserError("give at least one query, and a k of at least 1.")
+    recipe = read_settings(model, overrides)
+    images = open_images(model, recipe, source)
+    file = contact_sheet.choose_file(None if sheet is True else Path(sheet), source, images) if sheet else None
+    asked = _find_queries(images, queries)
+    loaded = load_model(model, recipe, images)
+    with Embedder(loaded, layer) as embedder:
+        vectors = _embed_queries(embedder, asked)
+        found = embedder.embed_source(images)
+    own_rows = _own_rows(asked, found)
+    if means := align(loaded, found, stored_means(loaded, layer)):
+        vectors = _aligned_queries(vectors, own_rows, found, means)
+
+    cosines, rows = nearest(found.vectors, vectors, k + 1)
+    near = [
+        [(found.records[row], cosine) for row, cosine in zip(others, values, strict=True) if row != own][:k]
+        for own, others, values in zip(own_rows, rows.tolist(), cosines.tolist(), strict=True)
+    ]
     print("query\trank\tcosine\timage")
-    for query, record, values, others in zip(queries, asked, cosines.tolist(), rows.tolist(), strict=True):
-        near = [(value, found.records[row]) for value, row in zip(values, others, strict=True)]
-        near = [(value, other) for value, other in near if _identity(other) != _identity(record)][:k]
-        for rank, (value, other) in enumerate(near, start=1):
-            print("\t".join(map(console.printable, (query, str(rank), f"{value:.3f}", other.path or other.key))))
-        lines.append([record, *(other for _, other in near[:MOST_ON_SHEET])])
-    with files.replacing(sheet) as draft:
-        _contact_sheet(lines[:MOST_ON_SHEET], source).save(draft, "PNG")
-    console.say("sheet", f"{sheet}: a row for each query, which is on the left")
+    for query, line in zip(asked, near, strict=True):
+        for rank, (other, cosine) in enumerate(line, start=1):
+            cells = query.path or query.key, str(rank), f"{cosine:.3f}", other.path or other.key
+            print("\t".join(map(console.printable, cells)))
+    if file:
+        contact_sheet.draw(file, asked, [[other for other, _ in line] for line in near], images, loaded.bands)
+        console.say("sheet", f"{file}: a row for each query, which is on the left")
+    return [[Neighbour(other.key, cosine) for other, cosine in line] for line in near]
 
 
-def _find_queries(source: str, queries: Sequence[str]) -> list[Record]:
-    found = {query: Record(query, Path(query)) for query in queries if Path(query).is_file()}
-    if missing := set(queries) - found.keys():
-        for record in open_source(source, "flat").records():
-            for query in missing & {record.key, record.path}:
-                found.setdefault(str(query), record)
-            if missing <= found.keys():
+def _find_queries(source: Source, queries: Sequence[Any]) -> list[Record]:
+    names = {index: str(query) for index, query in enumerate(queries) if isinstance(query, str | os.PathLike | int)}
+    found = {name: Record(name, Path(name)) for name in names.values() if os.path.isfile(name)}
+    if missing := set(names.values()) - found.keys():
+        for record in source.records():
+            for name in missing & {record.key, record.path}:
+                found[str(name)] = record
+                missing.discard(name)
+            if not missing:
                 break
-    for query in queries:
-        if query not in found:
-            raise UserError(f"the query '{query}' is neither an image file nor a key in {source}.")
-        try:
-            decode(found[query].content, 1)
-        except Unreadable as error:
-            raise UserError(f"the query '{query}' cannot be read: {error}.") from None
-    return [found[query] for query in queries]
+    if missing:
+        example = source.first[0].key
+        raise UserError(f"the query '{min(missing)}' is neither a file nor a key in {source.name}, such as {example}.")
+    return [
+        found[names[index]] if index in names else Record(f"query {index}", open_source([query]).first[0].content)
+        for index, query in enumerate(queries)
+    ]
 
 
-def _identity(record: Record) -> object:
-    return record.content.resolve() if isinstance(record.content, Path) else (record.shard, record.key)
+def _embed_queries(embedder: Embedder, asked: list[Record]) -> Tensor:
+    skipped = Skipped(max_share=None)
+    numbered = [replace(record, key=f"query {index}") for index, record in enumerate(asked)]
+    found = embedder.embed(numbered, len(asked), skipped)
+    for name, reason in skipped.reasons.items():
+        raise UserError(f"the query {name} cannot be read: {reason}.")
+    return found.vectors
 
 
-def _contact_sheet(lines: list[list[Record]], source: str) -> Image.Image:
-    contents = {_identity(record): record.content for line in lines for record in line if record.content}
-    wanted = {_identity(record) for line in lines for record in line}
-    if wanted - contents.keys():  # The bytes of a shard's images were not kept.
-        contents |= {_identity(x): x.content for x in open_source(source, "flat").records() if _identity(x) in wanted}
-    pitch = CELL + GAP
-    sheet = Image.new("RGB", (max(map(len, lines)) * pitch + 4 * GAP, len(lines) * pitch + GAP), "white")
-    for row, line in enumerate(lines):
-        for column, record in enumerate(line):
-            cell = ImageOps.pad(decode(contents[_identity(record)], CELL), (CELL, CELL), color="white")
-            sheet.paste(cell, (GAP + column * pitch + 3 * GAP * bool(column), GAP + row * pitch))
-    return sheet
+def _own_rows(asked: list[Record], found: Embedded) -> list[int | None]:
+    """Where in the source each query is, if it is there. A copy elsewhere is a neighbour worth knowing of."""
+    digests = [record.digest() for record in asked]
+    copies: dict[bytes, list[int]] = {digest: [] for digest in digests}
+    for row, digest in enumerate(found.digests):
+        if digest in copies:
+            copies[digest].append(row)
+    return [
+        next((row for row in copies[digest] if _is_same(query, found.records[row])), None)
+        for query, digest in zip(asked, digests, strict=True)
+    ]
+
+
+def _is_same(one: Record, other: Record) -> bool:
+    if isinstance(one.content, Path) and isinstance(other.content, Path):
+        return one.content.resolve() == other.content.resolve()
+    return one.key == other.key
+
+
+def _aligned_queries(vectors: Tensor, own_rows: list[int | None], found: Embedded, means: Means) -> Tensor:
+    """A query from outside the source has no domain, and takes the nearest mean."""
+    result = less_nearest_mean(F.normalize(vectors), torch.tensor(list(means.values())))
+    for index, row in enumerate(own_rows):
+        if row is not None:
+            result[index] = found.vectors[row]
+    return result

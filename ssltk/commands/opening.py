@@ -1,23 +1,35 @@
-"""Open what a command calls MODEL: a finished run, an exported folder, or a timm model's name."""
+"""Open what a command calls MODEL: a finished run, an exported folder, a timm model's name, or a module."""
 
+import copy
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
 
 from ssltk import console, hardware
 from ssltk.contracts.context import Context
-from ssltk.contracts.encoder import Encoder
+from ssltk.contracts.encoder import WEIGHTS, Encoder
+from ssltk.data.bands import RGB, Bands, bands_for, choose_bands
+from ssltk.data.sources import Source, open_source
+from ssltk.encoders.creation import export_folder
+from ssltk.encoders.export import read_extras
+from ssltk.encoders.loading import load_encoder
 from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError, UserError, unknown
-from ssltk.hardware import to_channels_last
 from ssltk.recipe.merge import Table, leaves
 from ssltk.recipe.reading import Draft, Overrides, parse_overrides
 from ssltk.recipe.resolved import Recipe
+from ssltk.recipe.settings import Data
 from ssltk.registry import Registry
 from ssltk.runs import RunFolder
 
+ModelName = str | os.PathLike[str] | nn.Module
 CHANGEABLE = ("data", "evaluation", "evaluators", "encoder.layers", "views.size", "train.threads", "plugins", "output")
-FOR_TIMM_MODELS: Table = {"knn": {}, "linear": {}, "rankme": {}}
+USUAL_EVALUATORS: Table = {"knn": {}, "linear": {}, "rankme": {}}
+_OF_ONE_SET = ("layout", "columns", "root", "minus_one")
 
 
 @dataclass
@@ -26,51 +38,142 @@ class Model:
     """In eval mode, on the best device. A run's starting encoder follows its trained one."""
     recipe: Recipe
     context: Context
+    bands: Bands
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.encoders[0]
+
+    @property
+    def device(self) -> torch.device:
+        return hardware.best_device()
 
 
-def open_model(name: str | Path, overrides: Overrides, *, with_start: bool = False) -> Model:
+def open_model(name: ModelName, overrides: Overrides, *, with_start: bool = False) -> Model:
+    """With no images to go by. `read_settings` and `load_model` fit the bands to some."""
+    return load_model(name, read_settings(name, overrides, with_evaluators=with_start), None, with_start=with_start)
+
+
+def read_settings(name: ModelName, overrides: Overrides, *, with_evaluators: bool = False) -> Recipe:
     """A run's own plugin files are never run: a folder that somebody sent is data. Name them again in `plugins`."""
     changes = parse_overrides(overrides)
     for key, _ in leaves(changes):
         if not any(f"{key}.".startswith(f"{known}.") for known in CHANGEABLE):
             raise OptionError(key, f"nothing is trained here, so this is an {unknown('key', key, CHANGEABLE)}")
     registry = Registry(Draft().changed(changes, None).table.get("plugins") or [])
-    folder = RunFolder(Path(name))
-    is_run = folder.recipe.is_file()
-    draft = (_of_run(folder, registry, with_start) if is_run else _of_timm_model(str(name))).changed(changes, None)
+    if run := _run_folder(name):
+        draft = _of_run(run, registry, with_evaluators)
+    else:
+        aligned = bool(_extras(name).get("domain_means"))
+        draft = Draft({"data": {"align_domains": aligned}, "evaluators": USUAL_EVALUATORS})
+    draft = draft.changed(changes, None)
     with draft.locating():
-        recipe = Recipe(draft, registry)
+        return Recipe(draft, registry)
+
+
+def open_images(name: ModelName, recipe: Recipe, spec: Any, *, labelled: bool = False) -> Source:
+    """How a run's own set is laid out says nothing about another, which is read by the command's settings alone."""
+    data = recipe.data
+    if not any(_same_place(spec, own) for own in (data.train, data.val)):
+        data = replace(data, **{key: getattr(Data(), key) for key in _OF_ONE_SET if not _is_given(recipe, key)})
+    if labelled:
+        return open_source(spec, data.layout, data)
+    data = replace(data, columns={role: column for role, column in data.columns.items() if role != "label"})
+    if not data.align_domains:
+        return open_source(spec, "flat" if data.layout == "auto" else data.layout, data, split=None)
+    source = open_source(spec, data.layout, data, split=None)
+    known = _extras(name).get("domain_means", {})
+    if data.layout == "auto" and source.counted and not source.domains and known.keys() & set(source.classes):
+        return open_source(spec, "domain", data, split=None)
+    return source
+
+
+def load_model(name: ModelName, recipe: Recipe, source: Source | None, *, with_start: bool = False) -> Model:
+    """`source` decides the bands of a model that recorded none."""
+    with recipe.draft.locating():
         hardware.use_cores(recipe.train.threads)
-        size, choice = draft.table.get("views", {}).get("size", 0), recipe.encoder
-        context = Context(size=size, views={"x1": size} if size else {})
-        if is_run:
-            exports = [folder.encoder, folder.start][: 1 + with_start]
-            encoders = [choice.cls.load(path, context, choice.options) for path in exports]  # type: ignore[attr-defined]
-        else:
-            encoders = [choice.build(context)]
-        size = size or encoders[0].size
+        bands = _choose_bands(name, recipe.data, source)
+        size, layers = recipe.draft.table.get("views", {}).get("size"), recipe.encoder.options.get("layers", ())
+        channels = bands.count if source or bands != RGB else None
+        names = [copy.deepcopy(name) if isinstance(name, Encoder) else name]
+        if with_start and (run := _run_folder(name)):
+            names.append(run.start)
+        encoders = [load_encoder(x, size, channels, layers=layers, registry=recipe.registry) for x in names]
         for encoder in encoders:
-            to_channels_last(encoder.to(hardware.best_device()).eval())
-        return Model(encoders, recipe, replace(context, size=size, layers=measure_layers(encoders[0], size)))
+            hardware.to_channels_last(encoder.to(hardware.best_device()))
+        size = encoders[0].size
+        shapes = measure_layers(encoders[0], size, bands.count)
+        return Model(
+            encoders, recipe, Context(size=size, views={"x1": size}, layers=shapes, channels=bands.count), bands
+        )
 
 
-def _of_run(folder: RunFolder, registry: Registry, with_evaluators: bool) -> Draft:
-    size, stored = folder.read_results()["run"]["size"], folder.stored()
-    table = {key: stored.table[key] for key in ("format", "data", "encoder", "evaluation", "evaluators")}
-    hint = f"Give the file that defines it, as plugins={stored.table.get('plugins', ['FILE.py'])[0]}"
-    if table["encoder"]["name"] not in registry.names("encoder"):
-        raise UserError(f"{folder} has the encoder '{table['encoder']['name']}', which is not installed. {hint}.")
+def _choose_bands(name: ModelName, data: Data, source: Source | None) -> Bands:
+    recorded = _recorded_bands(name)
+    if source is None:
+        return recorded or RGB
+    if recorded and not (data.channels or data.range):
+        return bands_for(recorded, source)
+    if recorded and recorded.ranges and not data.channels and data.range != "image":
+        data = replace(data, channels=recorded.channels)
+    bands = choose_bands(source, data)
+    if recorded and bands.count != recorded.count:
+        problem = f"this model was trained on {recorded.count} channels, and {bands.count} are chosen."
+        raise OptionError("data.channels", problem)
+    if bands != RGB:
+        console.say("bands", str(bands))
+    if not recorded and bands.count != 3 and not isinstance(name, nn.Module):
+        fix = "To choose three, set data.channels=[R,G,B]"
+        console.say("note", f"the model's first layer is spread over {bands.count} bands that it never saw. {fix}")
+    return bands
+
+
+def _recorded_bands(name: ModelName) -> Bands | None:
+    """None for a download or a module. An export of format 1 records nothing, and holds only the model's own files."""
+    if entries := _extras(name).get("bands"):
+        return Bands.from_json(entries)
+    folder = None if isinstance(name, nn.Module) else export_folder(os.fspath(name))
+    if folder and (_run_folder(name) or {x.name for x in folder.glob("[!.]*")} <= {"config.json", WEIGHTS}):
+        return Bands.from_json(None)
+    return None
+
+
+def _extras(name: ModelName) -> dict[str, Any]:
+    if isinstance(name, nn.Module):
+        return name.extras if isinstance(name, Encoder) else {}
+    folder = export_folder(os.fspath(name))
+    return read_extras(folder) if folder else {}
+
+
+def _run_folder(name: ModelName) -> RunFolder | None:
+    if isinstance(name, nn.Module):
+        return None
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(f"the model is a {type(name).__name__}. Give a run folder, a timm name or a torch.nn.Module.")
+    run = RunFolder(Path(name))
+    return run if os.path.isfile(run.recipe) else None
+
+
+def _of_run(run: RunFolder, registry: Registry, with_evaluators: bool) -> Draft:
+    run.read_results()  # Refuses a run that has not finished.
+    stored = run.stored()
+    table = {key: stored.table[key] for key in ("format", "data", "evaluation", "evaluators")}
+    # The export has the bands that these led to. What is left in them is what the command asks for.
+    table["data"] = {key: value for key, value in table["data"].items() if key not in ("channels", "range")}
     for key, evaluator in list(table["evaluators"].items()):
         if evaluator["name"] not in registry.names("evaluator"):
             del table["evaluators"][key]
             if with_evaluators:
+                hint = f"Give the file that defines it, as plugins={(stored.table.get('plugins') or ['FILE.py'])[0]}"
                 console.say("note", f"the run's evaluator '{key}' is not installed, and is left out. {hint}")
-    return Draft({**table, "views": {"size": size}}, stored.origins)
+    return Draft(table, stored.origins)
 
 
-def _of_timm_model(name: str) -> Draft:
-    if os.path.isfile(os.path.join(name, "config.json")):
-        name = f"local-dir:{name}"
-    elif os.path.isdir(name) or (":" not in name and (os.sep in name or "/" in name)):
-        raise UserError(f"{name} is no run folder. MODEL is a run folder, its encoder/ folder, or a timm model's name.")
-    return Draft({"encoder": {"model": name, "pretrained": True}, "evaluators": FOR_TIMM_MODELS})
+def _is_given(recipe: Recipe, key: str) -> bool:
+    origins = recipe.draft.origins.items()
+    return any(origin is None and f"{name}.".startswith(f"data.{key}.") for name, origin in origins)
+
+
+def _same_place(one: Any, other: Any) -> bool:
+    places = [x for x in (one, other) if isinstance(x, str | os.PathLike)]
+    return len(places) == 2 and os.path.realpath(one) == os.path.realpath(other)

@@ -1,0 +1,205 @@
+"""A linear classifier on features, whose confidences are calibrated by cross-validation."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+FOLDS = 5
+RIDGE, LOGISTIC_PENALTY = 0.5, 0.01
+LABELS_FOR_LOGISTIC = 500
+ROWS_TO_CALIBRATE = 10_000
+IMPOSSIBLE = -1e4
+"""The logit of a class that a fold does not have."""
+
+
+class Classifier(nn.Module):
+    """Features [images, dim] to logits [images, classes]. The features are scaled, centred and scaled again."""
+
+    centre: Tensor
+    weights: Tensor
+    bias: Tensor
+
+    def __init__(self, centre: Tensor, weights: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        for name, value in (("centre", centre), ("weights", weights), ("bias", bias)):
+            self.register_buffer(name, value.float())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return _centred(features, self.centre) @ self.weights + self.bias
+
+
+@dataclass
+class Fitted:
+    classifier: Classifier
+    held_out: Tensor
+    """[images, classes]: each labelled image's probabilities, from a classifier that saw neither it nor a copy."""
+    judged: Tensor
+    """[images], bool: whether that classifier knew the image's class."""
+    distinct: Tensor
+    """[images], bool: false where another image with the same label is a copy of it, and stands for both."""
+
+
+Fit = Callable[[Tensor, Tensor, int], Classifier]
+
+
+def fit_calibrated(features: Tensor, labels: Tensor, classes: int) -> Fitted:
+    """`labels` are indices, and every class has an image."""
+    originals = find_originals(features)
+    _, pairs = (originals * classes + labels).unique(return_inverse=True)
+    rows = torch.arange(len(labels))
+    kept = torch.zeros(int(pairs.max()) + 1, dtype=torch.long).scatter_reduce(
+        0, pairs, rows, "amin", include_self=False
+    )
+    features, labels, folds = features[kept], labels[kept], _folds(originals[kept], labels[kept])
+
+    fit = _better_fit(features, labels, classes, folds == 0)
+    logits = torch.full((len(labels), classes), IMPOSSIBLE)
+    for fold in folds.unique():
+        held = folds == fold
+        if len(labels[~held].unique()) > 1:
+            logits[held] = fit(features[~held], labels[~held], classes)(features[held])
+    judged = logits.gather(1, labels[:, None])[:, 0] > IMPOSSIBLE / 2
+
+    classifier = fit(features, labels, classes)
+    log_prior = (labels.bincount() / len(labels)).log()
+    scale, prior_weight = _calibrate(logits[judged], labels[judged], log_prior)
+    shift = prior_weight * log_prior
+    calibrated = Classifier(classifier.centre, scale * classifier.weights, scale * classifier.bias + shift)
+    return Fitted(calibrated, logits.mul_(scale).add_(shift).softmax(1)[pairs], judged[pairs], kept[pairs] == rows)
+
+
+def find_originals(features: Tensor) -> Tensor:
+    """A number for each image, which its copies share, even those saved in another format or with other metadata.
+
+    Copies have the same features to rounding, so they lie side by side when sorted along any direction.
+    """
+    direction = torch.randn(features.shape[1], generator=torch.Generator().manual_seed(0))
+    order = (features @ direction).argsort()
+    ordered, first = features[order], torch.arange(len(order))
+    tolerance = 1e-3 * ordered.var(0, correction=0).sum().sqrt()
+    for lag in range(1, 5):  # Another image may fall between two copies.
+        [later] = ((ordered[lag:] - ordered[:-lag]).norm(dim=1) <= tolerance).nonzero(as_tuple=True)
+        first[later + lag] = later
+    while not first.equal(first[first]):
+        first = first[first]
+    return first[order.argsort()]
+
+
+def _folds(originals: Tensor, labels: Tensor) -> Tensor:
+    """Deal each class's images out in turn. Copies that were given different labels stay together."""
+    _, groups = originals.unique(return_inverse=True)
+    group_labels = torch.zeros(int(groups.max()) + 1, dtype=torch.long).scatter_reduce(0, groups, labels, "amax")
+    folds = int(labels.bincount().median().clamp(2, FOLDS))  # More would leave some classes short in each fold.
+    return group_labels.argsort(stable=True).argsort()[groups] % folds
+
+
+def _better_fit(features: Tensor, labels: Tensor, classes: int, held: Tensor) -> Fit:
+    """Logistic regression needs many labels to beat the closed form, and as many to show that it does."""
+    if len(labels) < LABELS_FOR_LOGISTIC or len(labels[~held].unique()) < 2:
+        return _fit_closed_form
+
+    def right(fit: Fit) -> int:
+        guesses = fit(features[~held], labels[~held], classes)(features[held]).argmax(1)
+        return int((guesses == labels[held]).sum())
+
+    return max((_fit_closed_form, _fit_logistic), key=right)
+
+
+def _fit_closed_form(features: Tensor, labels: Tensor, classes: int) -> Classifier:
+    """The sum of ridge regression and of linear discriminant analysis with shrinkage, whose errors differ.
+
+    Every class weighs the same, however few its labels.
+    """
+    centre = F.normalize(features).mean(0)
+    x, counts = _centred(features, centre), labels.bincount(minlength=classes)
+    present = counts > 0
+    each = len(x) / int(present.sum())
+    means = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x) / counts.clamp(min=1)[:, None]
+    residuals = x - means[labels]
+    within = (residuals.T @ residuals).double()
+    means, identity = means.double(), torch.eye(x.shape[1], dtype=torch.float64)
+    mean = means[present].mean(0)
+    offsets = (means - mean) * present[:, None]
+
+    ridge = torch.linalg.solve(within + each * offsets.T @ offsets + RIDGE * identity, offsets.T)
+    ridge_bias = -mean @ ridge
+
+    shrinkage = (1 + 150 / len(x)) * within.diagonal().mean().clamp(min=1e-4)
+    discriminant = torch.linalg.solve(within + shrinkage * identity, means.T)
+    discriminant_bias = -(means * discriminant.T).sum(1) / 2
+
+    weights, bias = torch.zeros_like(ridge), torch.zeros_like(ridge_bias)
+    for part, part_bias in ((ridge, ridge_bias), (discriminant, discriminant_bias)):
+        typical = (means[present][:1000] @ part + part_bias)[:, present]
+        spread = typical.var(1, correction=0).mean().sqrt().clamp(min=1e-12)
+        weights, bias = weights + part / spread, bias + part_bias / spread
+    return Classifier(centre, weights, bias.where(present, IMPOSSIBLE))
+
+
+def _fit_logistic(features: Tensor, labels: Tensor, classes: int) -> Classifier:
+    """Minimise the summed cross-entropy + penalty / 2 |W|², on whitened axes, along which L-BFGS needs few steps."""
+    centre = F.normalize(features).mean(0)
+    x, penalty = _centred(features, centre), LOGISTIC_PENALTY / len(labels)
+    variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())
+    whitening = (axes / (variances.clamp(min=0) + 100 * penalty).sqrt()).float()
+    whitened, bias = torch.zeros(x.shape[1], classes), torch.zeros(classes)
+
+    def loss() -> Tensor:
+        weights = whitening @ whitened
+        return F.cross_entropy(torch.addmm(bias, x, weights), labels) + penalty / 2 * weights.square().sum()
+
+    _minimise(loss, [whitened, bias], steps=30)
+    present = labels.bincount(minlength=classes) > 0
+    return Classifier(centre, whitening @ whitened, bias.where(present, IMPOSSIBLE))
+
+
+def _calibrate(logits: Tensor, labels: Tensor, log_prior: Tensor) -> tuple[float, float]:
+    """The scale of the logits, and the weight of the classes' shares, under which the held-out labels are likeliest.
+
+    As in Platt's scaling, n labels count as right with the probability (n + 1) / (n + 2), so that a few labels that
+    are all predicted do not give certainty.
+    """
+    if not len(labels):
+        return 1.0, 0.0
+    step = math.ceil(len(labels) / ROWS_TO_CALIBRATE)
+    logits, labels = logits[::step], labels[::step]
+    possible = logits > IMPOSSIBLE / 2
+    others = possible / (possible.sum(1, keepdim=True) - 1) / (len(labels) + 2)
+    targets = others.scatter(1, labels[:, None], (len(labels) + 1) / (len(labels) + 2))
+    raw = torch.zeros(2)
+
+    def values() -> tuple[Tensor, Tensor]:
+        return F.softplus(raw[0]) + 0.01, raw[1].sigmoid()
+
+    def loss() -> Tensor:
+        scale, prior_weight = values()
+        return F.cross_entropy((scale * logits + prior_weight * log_prior).where(possible, IMPOSSIBLE), targets)
+
+    _minimise(loss, [raw], steps=20)
+    scale, prior_weight = values()
+    return float(scale), float(prior_weight)
+
+
+@torch.enable_grad()
+def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) -> None:
+    optimizer = torch.optim.LBFGS(parameters, max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        value = loss()
+        value.backward()
+        return value
+
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+    optimizer.step(closure)
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+
+
+def _centred(features: Tensor, centre: Tensor) -> Tensor:
+    return F.normalize(F.normalize(features) - centre)

@@ -1,0 +1,127 @@
+"""Fit a classifier on a source's labelled images, and say what to expect of it. `predict` and `export` share this."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssltk import console
+from ssltk.commands.classifier import Classifier, Fitted, fit_calibrated
+from ssltk.commands.domains import align, stored_means
+from ssltk.commands.features import Embedded, Embedder
+from ssltk.data.records import Record, in_order
+from ssltk.data.sources import Source
+from ssltk.errors import UserError
+from ssltk.evaluation.alignment import Means
+
+ODDS_TO_DOUBT = 2
+
+
+class Doubt(NamedTuple):
+    """A given label, and the one that a classifier which never saw the image finds much likelier."""
+
+    key: str
+    label: str
+    suggested: str
+    confidence: float
+    path: str | None
+
+
+@dataclass
+class Learned:
+    classifier: Classifier
+    classes: tuple[str, ...]
+    images: Embedded
+    means: Means
+    """The domains' means, if the features were aligned."""
+    accuracy: float | None
+    """By cross-validation, where some class has two different images."""
+    doubted: list[Doubt]
+    """The most doubtful first."""
+
+
+def check_labels(source: Source) -> None:
+    """Refuse what can be refused before the model is loaded."""
+    if source.counted:
+        _check_classes(source.classes, source.name)
+
+
+def learn(embedder: Embedder, source: Source) -> Learned:
+    found = embedder.embed_source(source, "labelled", labelled_only=True)
+    names = [_only_label(record) for record in found.records]
+    classes = in_order(set(names))
+    _check_classes(classes, source.name)
+    check_finite(found)
+    means = align(embedder.model, found, stored_means(embedder.model, embedder.tap.layer))
+    indices = {name: index for index, name in enumerate(classes)}
+    labels = torch.tensor([indices[name] for name in names])
+    fitted = fit_calibrated(found.vectors, labels, len(classes))
+    accuracy = _say_accuracy(fitted, labels, classes)
+    return Learned(fitted.classifier, classes, found, means, accuracy, _doubts(fitted, labels, classes, found.records))
+
+
+def check_finite(found: Embedded) -> None:
+    broken = found.vectors.sum(1).isfinite().logical_not().nonzero()
+    if len(broken):
+        example = found.records[int(broken[0])].name
+        raise UserError(f"the model gives NaN or infinite features, as for {example}. Use another model.")
+
+
+def _check_classes(classes: tuple[str, ...], source: str) -> None:
+    if len(classes) < 2:
+        found = f"only the class '{classes[0]}'" if classes else "no labels"
+        raise UserError(
+            f"{source} has {found}, and a classifier needs two classes. Put images of each class in a folder of its "
+            "own, or give a table with a label column. To find more images like some, use ssltk neighbours."
+        )
+
+
+def _only_label(record: Record) -> str:
+    if len(record.classes) > 1:
+        raise UserError(
+            f"{record.name} has several labels ({', '.join(record.classes)}), and the classifier gives each image one. "
+            "Give a table with one label an image, or fit your own classifier on the features from ssltk embed."
+        )
+    return record.classes[0]
+
+
+def _say_accuracy(fitted: Fitted, labels: Tensor, classes: tuple[str, ...]) -> float | None:
+    if copies := int((~fitted.distinct).sum()):
+        console.say("note", f"{copies:,} of the labelled images are copies of others, and each counts once")
+    scored = fitted.judged & fitted.distinct
+    if not scored.any():
+        console.say("accuracy", "unknown, and the confidences are not calibrated: that takes two images of each class")
+        return None
+    right = (fitted.held_out.argmax(1) == labels)[scored].double()
+    accuracy, (low, high) = float(right.mean()), _wilson_interval(float(right.mean()), len(right))
+    text = f"expect {accuracy:.1%} (95% interval {low:.0%} to {high:.0%}), by cross-validation on {len(right):,} labels"
+    console.say("accuracy", text)
+
+    counts = labels[scored].bincount()
+    balanced = float((labels[scored].bincount(right) / counts)[counts > 0].mean())
+    if abs(balanced - accuracy) > 0.05:
+        console.say("note", f"that assumes classes as uneven as in the labels. With even ones, expect {balanced:.1%}")
+    sizes = Counter(labels[fitted.distinct].tolist())
+    if lone := [name for index, name in enumerate(classes) if sizes[index] == 1]:
+        listed = ", ".join(lone[:5]) + (f" and {len(lone) - 5:,} more" if len(lone) > 5 else "")
+        console.say("note", f"only one label for {listed}: too few to test, so not part of the accuracy. Label more")
+    return accuracy
+
+
+def _wilson_interval(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
+    half = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
+    return max(centre - half, 0), centre + half
+
+
+def _doubts(fitted: Fitted, labels: Tensor, classes: tuple[str, ...], records: list[Record]) -> list[Doubt]:
+    confidences, guesses = fitted.held_out.max(1)
+    odds = confidences / fitted.held_out.gather(1, labels[:, None])[:, 0].clamp(min=1e-30)
+    [rows] = (fitted.judged & (odds >= ODDS_TO_DOUBT)).nonzero(as_tuple=True)
+    return [
+        Doubt(records[row].key, classes[labels[row]], classes[guesses[row]], float(confidences[row]), records[row].path)
+        for row in rows[odds[rows].argsort(descending=True, stable=True)].tolist()
+    ]
