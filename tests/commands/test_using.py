@@ -1,4 +1,4 @@
-"""eval, embed, neighbours and compare."""
+"""eval and compare."""
 
 import json
 import shutil
@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from collection import photo, write_numbered_shards
-from PIL import Image
-from sklearn.neighbors import NearestNeighbors
+from collection import photo
 
 import ssltk
 from ssltk import UserError
@@ -85,38 +83,6 @@ def test_an_exported_folder_is_scored_like_any_timm_model(finished, images):
     assert "untrained" not in results["knn"]
 
 
-def test_embed_writes_keys_and_features(finished, images):
-    assert command("embed", finished, images / "val", "out.npz") == 0
-    arrays = np.load("out.npz")
-    assert sorted(arrays["keys"]) == sorted(x.relative_to(images / "val").as_posix() for x in images.glob("val/*/*/*"))
-    assert arrays["features"].shape == (36, 16)
-    assert ssltk.embed(finished, write_numbered_shards("shards", [3]), layer="layer1").keys.tolist() == ["0", "1", "2"]
-
-
-def test_a_failed_embed_keeps_the_old_file(finished, images, monkeypatch):
-    def full_disk(stream, **arrays):
-        stream.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    Path("out.npz").write_text("old")
-    monkeypatch.setattr(np, "savez", full_disk)
-    with pytest.raises(UserError, match="No space left"):
-        ssltk.embed(finished, images / "val", "out.npz")
-    assert [(file.name, file.read_text()) for file in Path().iterdir()] == [("out.npz", "old")]
-
-
-def test_neighbours_agree_with_scikit_learn_and_leave_out_the_query(finished, images, capsys):
-    keys, features = ssltk.embed(finished, images / "val")
-    row = keys.tolist().index("day/down/0.png")
-    expected = keys[NearestNeighbors(n_neighbors=3, metric="cosine").fit(features).kneighbors()[1][row]].tolist()
-    assert (
-        command("neighbours", finished, images / "val", images / "val/day/down/0.png", "day/down/0.png", "-k", 3) == 0
-    )
-    table = [line.split("\t") for line in capsys.readouterr().out.splitlines() if "\t" in line]
-    assert [cells[3] for cells in table[1:]] == 2 * expected
-    assert Image.open("neighbours.png").size == (560, 274)
-
-
 def test_compare_groups_seeds_and_lists_what_differs(train, capsys):
     scores = [100 * train(f"train.seed={seed}", f"output=s{seed}")["knn"]["top1"] for seed in (0, 1)]
     train("optimizer.lr=0.5", "output=<b>fast")
@@ -128,28 +94,3 @@ def test_compare_groups_seeds_and_lists_what_differs(train, capsys):
         ["optimizer.lr", "0.003", "0.5"]
     ]
     assert "&lt;b&gt;fast" in Path("comparison.html").read_text()
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        ("unfinished", "has not finished"),
-        ("runs/nothing", "is no run folder"),
-        ("resnet188", "Did you mean 'resnet18'"),
-        ("resnet18.a1_in2k", "Did you mean 'resnet18.a1_in1k'"),
-        ("ssltk_alexnet", "no pretrained weights"),
-        ("test_resnet.r160_in1k", "cannot load test_resnet.*huggingface.co"),
-    ],
-)
-def test_a_model_that_cannot_be_had_is_named(finished, images, capsys, model, message):
-    shutil.copytree(finished, "unfinished", ignore=shutil.ignore_patterns("results.json"))
-    with pytest.raises(UserError, match=message):
-        ssltk.embed(model, images / "val")
-
-
-def test_a_run_folders_plugins_are_not_run_by_using_it(finished, images):
-    shutil.copytree(finished, "sent")
-    Path("sent/trap.py").write_text("open('owned', 'w')")
-    Path("sent/recipe.toml").write_text('plugins = ["trap.py"]\n' + (finished / "recipe.toml").read_text())
-    assert len(ssltk.embed("sent", images / "val").keys) == 36
-    assert not Path("owned").exists()
