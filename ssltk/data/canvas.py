@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
@@ -16,6 +15,8 @@ from ssltk.resizing import Pixels, as_image, resized, size_of
 
 Stretched = tuple[np.ndarray, float]
 """[canvas, canvas, channels], and the image's true aspect."""
+Facts = tuple[float, str | None, str | None]
+"""An image's aspect, label and domain."""
 
 
 def stretch(record: Record, canvas: int, bands: Bands = RGB) -> Stretched:
@@ -37,22 +38,26 @@ def canvas_bytes(canvas: int, bands: Bands) -> int:
 
 
 def collate(images: Iterable[tuple[Record, Stretched]], canvas: int, names: Inventory, bands: Bands = RGB) -> Batch:
-    """`names` is asked only afterwards, when a source has counted itself."""
-    pairs = list(images)
-    canvases = [torch.from_numpy(np.require(pixels, None, "W")) for _, (pixels, _) in pairs]
+    """Join images without holding them twice. `names` is asked only afterwards, when a source has counted itself."""
+    pixels, facts = bytearray(), []
+    for record, (values, aspect) in images:
+        pixels += values.data
+        facts.append((aspect, record.label, record.domain))
+    return as_batch(as_tensor(pixels, canvas, bands), facts, names)
+
+
+def as_batch(pixels: Tensor, facts: Sequence[Facts], names: Inventory) -> Batch:
+    """`pixels` are [images, canvas, canvas, channels], and stay in that order in memory."""
     return Batch(
-        # In a worker, this stacks them straight into the memory that it shares with the training process.
-        rearrange(default_collate(canvases), "b h w c -> b c h w"),
-        torch.tensor([aspect for _, (_, aspect) in pairs]),
-        indices((record.label for record, _ in pairs), names.classes),
-        indices((record.domain for record, _ in pairs), names.domains),
+        rearrange(pixels, "b h w c -> b c h w"),
+        torch.tensor([aspect for aspect, _, _ in facts]),
+        indices((label for _, label, _ in facts), names.classes),
+        indices((domain for _, _, domain in facts), names.domains),
     )
 
 
 def as_tensor(pixels: bytearray, canvas: int, bands: Bands) -> Tensor:
-    """[images, channels, canvas, canvas], in the memory of canvases that lie one after another."""
-    values = torch.from_numpy(np.frombuffer(pixels, bands.pixel_type))
-    return rearrange(values.view(-1, canvas, canvas, bands.count), "b h w c -> b c h w")
+    return torch.from_numpy(np.frombuffer(pixels, bands.pixel_type).reshape(-1, canvas, canvas, bands.count))
 
 
 def indices(names: Iterable[str | None], known: Sequence[str]) -> torch.Tensor:

@@ -4,7 +4,7 @@ import hashlib
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ssltk import console
 from ssltk.contracts.batch import Batch
 from ssltk.data import workers
 from ssltk.data.bands import Bands
-from ssltk.data.canvas import as_tensor, canvas_bytes, indices, on_canvas
+from ssltk.data.canvas import Facts, as_batch, as_tensor, canvas_bytes, on_canvas
 from ssltk.data.decoding import Unreadable
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped, readable
@@ -41,9 +41,7 @@ class LargerThanCanvas(Exception):
 
 class _Decoded(NamedTuple):
     pixels: bytes
-    aspect: float
-    label: str | None
-    domain: str | None
+    facts: Facts
     digest: bytes
     larger: bool
 
@@ -61,7 +59,7 @@ def preload(
     else:
         records = chain.from_iterable(part.records() for part in source.parts)
         arriving = (((0, row), x) for row, (_, x) in enumerate(readable(records, decode, skipped, cores)))
-    pixels, places, images = bytearray(), [], []
+    pixels, places, facts, digests = bytearray(), [], [], []
     with closing(arriving), console.progress("decoding", source.length) as advance:
         for place, image in arriving:
             if image.larger:
@@ -70,19 +68,14 @@ def preload(
                 raise OverBudget
             pixels += image.pixels
             places.append(place)
-            images.append(image[1:5])
+            facts.append(image.facts)
+            digests.append(image.digest)
             advance(1)
     order = sorted(range(len(places)), key=places.__getitem__)
     _reorder(np.frombuffer(pixels, np.uint8).reshape(-1, canvas_bytes(canvas, bands)), order)
-    aspects, labels, domains, digests = zip(*(images[row] for row in order), strict=True)
-    batch = Batch(
-        as_tensor(pixels, canvas, bands),
-        torch.tensor(aspects),
-        indices(labels, source.classes),
-        indices(domains, source.domains),
-        torch.arange(len(order)),
-    )
-    return batch, hashlib.sha256(b"".join(digests)).hexdigest()
+    batch = as_batch(as_tensor(pixels, canvas, bands), [facts[row] for row in order], source)
+    digest = hashlib.sha256(b"".join(digests[row] for row in order)).hexdigest()
+    return replace(batch, indices=torch.arange(len(order))), digest
 
 
 def _decode(record: Record, canvas: int, bands: Bands, must_fit: bool) -> _Decoded:
@@ -92,7 +85,7 @@ def _decode(record: Record, canvas: int, bands: Bands, must_fit: bool) -> _Decod
     # The file's bytes, not its pixels: those may change with the version of a decoder.
     digest = record.digest() + ascii((record.label, record.domain)).encode()
     larger = must_fit and max(size_of(image)) > canvas
-    return _Decoded(pixels.tobytes(), aspect, record.label, record.domain, digest, larger)
+    return _Decoded(pixels.tobytes(), (aspect, record.label, record.domain), digest, larger)
 
 
 def _suits_processes(source: Source, cores: int) -> bool:

@@ -5,22 +5,24 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count, cycle, islice
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ssltk import distributed
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Names
 from ssltk.data.bands import RGB, Bands
-from ssltk.data.canvas import Stretched, collate, stretch
+from ssltk.data.canvas import Facts, as_batch, stretch
 from ssltk.data.decoding import Unreadable, bytes_in_memory
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Part, Source
-from ssltk.data.workers import loaded
+from ssltk.data.workers import AHEAD, loaded
 from ssltk.errors import UserError
 from ssltk.seeds import derive
 
@@ -147,7 +149,8 @@ class StreamedFeed(IterableDataset):
                 self.places |= delivery.places
                 self.skipped.note(delivery.read, delivery.failures)
                 self.skipped.check(at_least=min(self.count or 1000, 1000))
-                yield delivery.batch
+                pixels = delivery.batch.pixels  # Unless pinning has copied them, their worker will overwrite them.
+                yield replace(delivery.batch, pixels=pixels.clone()) if pixels.is_shared() else delivery.batch
 
     def position(self) -> dict[str, Any]:
         """This process's readers' places, as of the last batch handed out."""
@@ -164,28 +167,33 @@ class StreamedFeed(IterableDataset):
             key, block = f"{index}:{group}", max(self.shuffle // len(self.groups), 1)
             readers[key] = Reader(parts, domain, index, self.readers, self.seed, block, self.places.get(key, START))
         streams = [iter(reader) for reader in readers.values()]
+        # Touching new shared memory takes a worker a quarter as long as decoding, so it fills the same few buffers.
+        buffers = cycle(self._buffer() for _ in range(AHEAD + 1)) if worker else (self._buffer() for _ in count())
         try:
-            while True:
-                yield self._deliver(streams, readers)
+            for buffer in buffers:
+                yield self._deliver(streams, readers, buffer.share_memory_() if worker else buffer)
         except UserError as error:  # A loader would wrap it in a traceback.
             yield _Delivery(None, error=str(error))
 
-    def _deliver(self, streams: list[Iterator[Record]], readers: dict[str, Reader]) -> _Delivery:
-        images: list[tuple[Record, Stretched]] = []
+    def _buffer(self) -> Tensor:
+        shape = (self.own.stop - self.own.start, self.canvas, self.canvas, self.bands.count)
+        return torch.from_numpy(np.empty(shape, self.bands.pixel_type))
+
+    def _deliver(self, streams: list[Iterator[Record]], readers: dict[str, Reader], buffer: Tensor) -> _Delivery:
+        facts: list[Facts] = []
         failures: list[tuple[str, str]] = []
-        for row in range(self.own.start, self.own.stop):
+        for row, canvas in enumerate(buffer.numpy(), start=self.own.start):
             for attempt, record in enumerate(streams[row % len(streams)]):
                 try:
-                    images.append((record, stretch(record, self.canvas, self.bands)))
+                    canvas[:], aspect = stretch(record, self.canvas, self.bands)
+                    facts.append((aspect, record.label, record.domain))
                     break
                 except Unreadable as error:
                     failures.append((record.name, str(error)))
                 if attempt >= 10_000:
                     raise UserError(f"10,000 images in a row cannot be read, such as {': '.join(failures[-1])}.")
         places = {key: reader.place for key, reader in readers.items()}
-        return _Delivery(
-            collate(images, self.canvas, self.names, self.bands), places, len(images) + len(failures), failures
-        )
+        return _Delivery(as_batch(buffer, facts, self.names), places, len(facts) + len(failures), failures)
 
     def _restore(self, positions: list[dict[str, Any]]) -> None:
         saved = {key: tuple(place) for position in positions for key, place in position["places"].items()}

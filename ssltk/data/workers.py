@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+AHEAD = 2
+"""How many items a worker may make beyond the last that was taken from it."""
 GRACE_SECONDS = 1.0
 """How long a batch or a worker is still waited for, once it is time to stop."""
 
@@ -39,6 +41,7 @@ def loaded(
         sampler=sampler,
         collate_fn=_unchanged,
         num_workers=workers,
+        prefetch_factor=AHEAD if workers else None,
         pin_memory=pin and workers > 0,
         worker_init_fn=partial(_start_worker, released),
         multiprocessing_context=("fork" if can_fork() else "spawn") if workers else None,
