@@ -36,9 +36,8 @@ class CachedFeed:
         must_fit: bool = False,
     ) -> None:
         self.source, self.canvas, self.seed, self.skipped, self.pinned = source, canvas, seed, skipped, False
-        self.images, digest = preload(source, canvas, bands, skipped, budget, must_fit)
+        self.images, self.fingerprint = preload(source, canvas, bands, skipped, budget, must_fit)
         self.count: int | None = len(self.images)
-        self.fingerprint = f"cached:{digest}"
         self.groups = [torch.arange(len(self.images))]
         if balanced:
             self.groups = [(self.images.domains == index).nonzero()[:, 0] for index in range(len(source.domains))]

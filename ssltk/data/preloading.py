@@ -2,7 +2,7 @@
 
 import hashlib
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,24 +42,27 @@ class LargerThanCanvas(Exception):
 class _Decoded(NamedTuple):
     pixels: bytes
     facts: Facts
-    digest: bytes
     larger: bool
+
+
+Place = tuple[int, int]
+"""A part, and an image's number in it."""
+Arriving = Generator[tuple[Place, _Decoded], None, None]
+"""In no particular order."""
 
 
 def preload(
     source: Source, canvas: int, bands: Bands, skipped: Skipped, budget: float | None = None, must_fit: bool = False
 ) -> tuple[Batch, str]:
-    """All the readable images in the source's order, and a digest of their files, labels and domains.
+    """All the readable images in the source's order, and the fingerprint of its content.
 
     It stops early once they take more than `budget` bytes or, with `must_fit`, at an image larger than the canvas.
     """
     decode, cores = partial(_decode, canvas=canvas, bands=bands, must_fit=must_fit), torch.get_num_threads()
-    if _suits_processes(source, cores):
-        arriving = _by_processes(source.parts, decode, skipped, cores)
-    else:
-        records = chain.from_iterable(part.records() for part in source.parts)
-        arriving = (((0, row), x) for row, (_, x) in enumerate(readable(records, decode, skipped, cores)))
-    pixels, places, facts, digests = bytearray(), [], [], []
+    digests: dict[Place, bytes] = {}
+    decode_all = _by_processes if _suits_processes(source, cores) else _by_threads
+    arriving = decode_all(source.parts, decode, skipped, cores, digests)
+    pixels, places, facts = bytearray(), [], []
     with closing(arriving), console.progress("decoding", source.length) as advance:
         for place, image in arriving:
             if image.larger:
@@ -69,23 +72,36 @@ def preload(
             pixels += image.pixels
             places.append(place)
             facts.append(image.facts)
-            digests.append(image.digest)
             advance(1)
     order = sorted(range(len(places)), key=places.__getitem__)
     _reorder(np.frombuffer(pixels, np.uint8).reshape(-1, canvas_bytes(canvas, bands)), order)
     batch = as_batch(as_tensor(pixels, canvas, bands), [facts[row] for row in order], source)
-    digest = hashlib.sha256(b"".join(digests[row] for row in order)).hexdigest()
-    return replace(batch, indices=torch.arange(len(order))), digest
+    return replace(batch, indices=torch.arange(len(order))), _joined(digests[place] for place in sorted(digests))
+
+
+def content_fingerprint(source: Source) -> str:
+    """What `preload` gives, without decoding. It changes with any file, label or domain, but with no path."""
+    return _joined(map(_digest, source.records()))
+
+
+def _digest(record: Record) -> bytes:
+    """Of the file's bytes, not its pixels: those may change with the version of a decoder."""
+    return record.digest() + ascii((record.label, record.labels, record.domain)).encode()
+
+
+def _joined(digests: Iterable[bytes]) -> str:
+    whole = hashlib.sha256()
+    for digest in digests:
+        whole.update(digest)
+    return f"cached:{whole.hexdigest()}"
 
 
 def _decode(record: Record, canvas: int, bands: Bands, must_fit: bool) -> _Decoded:
     # A JPEG that was reduced to just the canvas would hide that it is larger.
     image = bands.load(record.content, canvas + 1 if must_fit else canvas)
     pixels, aspect = on_canvas(image, canvas, bands)
-    # The file's bytes, not its pixels: those may change with the version of a decoder.
-    digest = record.digest() + ascii((record.label, record.domain)).encode()
     larger = must_fit and max(size_of(image)) > canvas
-    return _Decoded(pixels.tobytes(), (aspect, record.label, record.domain), digest, larger)
+    return _Decoded(pixels.tobytes(), (aspect, record.label, record.domain), larger)
 
 
 def _suits_processes(source: Source, cores: int) -> bool:
@@ -95,30 +111,42 @@ def _suits_processes(source: Source, cores: int) -> bool:
     return not downloaded_twice and source.estimated_count() >= WORTH_PROCESSES
 
 
+def _by_threads(
+    parts: Sequence[Part], decode: partial[_Decoded], skipped: Skipped, cores: int, digests: dict[Place, bytes]
+) -> Arriving:
+    def records() -> Iterator[Record]:
+        for record in chain.from_iterable(part.records() for part in parts):
+            digests[0, len(digests)] = _digest(record)
+            yield record
+
+    for row, (_, image) in enumerate(readable(records(), decode, skipped, cores)):
+        yield (0, row), image
+
+
 @dataclass
 class _Chunk:
     part: int
     images: list[tuple[int, _Decoded]] = field(default_factory=list)
     failures: list[tuple[int, str, str]] = field(default_factory=list)
+    digests: dict[Place, bytes] = field(default_factory=dict)
     learnt: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
 
 def _by_processes(
-    parts: Sequence[Part], decode: partial[_Decoded], skipped: Skipped, cores: int
-) -> Iterator[tuple[tuple[int, int], _Decoded]]:
-    """Each image with its part and its place there, in no particular order."""
-    read, failures = 0, []
+    parts: Sequence[Part], decode: partial[_Decoded], skipped: Skipped, cores: int, digests: dict[Place, bytes]
+) -> Arriving:
+    failures = []
     with closing(workers.loaded(_Share(parts, decode), cores)) as chunks:
         for chunk in chunks:
             if chunk.error:
                 raise UserError(chunk.error)
             vars(parts[chunk.part]).update(chunk.learnt)
-            read += len(chunk.images) + len(chunk.failures)
+            digests |= chunk.digests
             failures += [(chunk.part, *failure) for failure in chunk.failures]
             yield from (((chunk.part, index), image) for index, image in chunk.images)
     tally = skipped.for_one_set()
-    tally.note(read, [(name, reason) for _, _, name, reason in sorted(failures)])
+    tally.note(len(digests), [(name, reason) for _, _, name, reason in sorted(failures)])
     tally.check()
 
 
@@ -144,6 +172,7 @@ class _Share(IterableDataset):
     def _chunks(self, number: int, turn: int, sharers: int) -> Iterator[_Chunk]:
         part, chunk = self.parts[number], _Chunk(number)
         for index, record in part.select(lambda index: index % sharers == turn):
+            chunk.digests[number, index] = _digest(record)
             try:
                 image = self.decode(record)
             except Unreadable as error:
