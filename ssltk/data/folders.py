@@ -1,1 +1,1 @@
-from ssltk.data.sources.folders import suffix_of  # noqa: F401  TRANSITION
+from ssltk.data.sources.filenames import suffix_of  # noqa: F401  TRANSITION

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +15,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ssltk.data import decoding
-from ssltk.data.records import Record
+from ssltk.data.records import Content, Record
 from ssltk.data.sources import columns, splits
 from ssltk.data.sources.parts import Indexed, Options, Part, Records
 from ssltk.errors import UserError, unknown
 
-SUFFIXES = (".npy", ".npz")
 NAMES = {
     "path": ("images", "image", "imgs", "img", "x", "data", "pixels", "inputs"),
     "label": ("labels", "label", "y", "targets", "target", "class", "lbls"),
@@ -155,8 +155,22 @@ def open_npz(file: Path, options: Options) -> list[Part]:
     return parts
 
 
-def load_image(record: Record) -> np.ndarray | bytes:
+def refuse_unless_one_image(file: Path) -> None:
+    """A folder of arrays may as well hold a whole set in one of them, and its labels in another."""
+    with _reading(str(file)), file.open("rb") as stream:
+        shape = _header(stream)[0]
+    is_named_as_a_set = set(splits.other_words_of(file.stem)) <= {*NAMES["path"], *NAMES["label"]}
+    if len(shape) not in (2, 3) or (is_named_as_a_set and not re.search(r"\d", file.stem)):
+        raise UserError(
+            f"{file}, of shape {list(shape)}, does not look like one image. "
+            "To read a whole set from one array, give the file of its images as the source."
+        )
+
+
+def load_image(record: Record) -> Content:
     """The pixels in a .npy file of one image. Where it has none, the empty content is skipped as unreadable."""
+    if not str(record.content).lower().endswith(".npy"):
+        return record.content
     try:
         pixels = np.load(str(record.content), mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError):
@@ -171,10 +185,8 @@ def bands_last(image: np.ndarray) -> np.ndarray:
     if image.ndim == 2:
         return image
     first, middle, last = image.shape
-    if min(first, last) <= 4 or middle not in (first, last):
-        bands_first = first < last
-    else:
-        bands_first = first != middle
+    is_square = middle in (first, last) and min(first, last) > 4
+    bands_first = first != middle if is_square else first < last
     return np.moveaxis(image, 0, -1) if bands_first else image
 
 

@@ -1,83 +1,146 @@
-"""Find the images in a folder, and read classes and domains from their paths."""
+"""Find the images in a folder, on disk or in an archive, and label them by their paths or by a table among them."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ssltk.data import decoding
-from ssltk.data.records import Record, clean_name
+from ssltk.data.records import Record
+from ssltk.data.sources import arrays, layouts, splits, tables
+from ssltk.data.sources.filenames import is_annotation, is_litter, is_parquet, is_tar, suffix_of
+from ssltk.data.sources.parts import Files, Options
 from ssltk.errors import UserError
 
-SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "system volume information", "icon\r"}
 # Most RAW files are TIFFs that would decode to their thumbnail, and sidecar files are too many to open one by one.
 _NEVER_IMAGES = {
     *("heic", "heif", "raw", "dng", "cr2", "cr3", "nef", "nrw", "arw", "orf", "rw2", "raf", "pef", "srw", "3fr", "iiq"),
-    *("txt", "json", "xml", "xmp", "csv", "cls"),
+    *("txt", "json", "xml", "xmp", "csv", "cls", "npy"),
 }
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv")
+"""The tables that Hugging Face and Roboflow keep among the images."""
 
 
 @dataclass
-class Listing:
+class Tree:
     """A folder's files, as paths relative to it."""
 
+    name: str
     images: list[str] = field(default_factory=list)
-    shards: list[str] = field(default_factory=list)
-    left_out: Counter[str] = field(default_factory=Counter)
+    others: list[str] = field(default_factory=list)
+
+    @property
+    def containers(self) -> list[str]:
+        """Its shards or, failing that, its Parquet files, which beside shards only describe them."""
+        parquet = [name for name in self.others if is_parquet(name) and not is_metadata(name)]
+        return [name for name in self.others if is_tar(name)] or parquet
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+def is_metadata(path: str) -> bool:
+    return os.path.basename(path).lower() in METADATA
 
 
-def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1][1:].lower()
+def list_folder(root: Path) -> Tree:
+    tree = Tree(str(root))
+    for path in _walk(root, "", {os.path.realpath(root)}):
+        suffix = suffix_of(path)
+        worth_a_look = suffix not in _NEVER_IMAGES and not is_tar(path)
+        is_image = suffix in decoding.SUFFIXES or (worth_a_look and decoding.size_of(root / path))
+        (tree.images if is_image else tree.others).append(path)
+    return tree
 
 
-def list_folder(root: Path) -> Listing:
-    listing = Listing()
-    for relative in _walk(root, "", {root.resolve()}):
-        suffix = suffix_of(relative)
-        if relative.lower().endswith(SHARD_SUFFIXES):
-            listing.shards.append(relative)
-        elif suffix in decoding.SUFFIXES or (suffix not in _NEVER_IMAGES and decoding.size_of(root / relative)):
-            listing.images.append(relative)
-        else:
-            listing.left_out[f".{suffix}" if suffix else "without extension"] += 1
-    return listing
+def open_folder(root: Path, tree: Tree, options: Options) -> Files:
+    """A folder without pictures may hold one .npy file for each image."""
+    of_arrays = not tree.images
+    if of_arrays:
+        stacks = [path for path in tree.others if suffix_of(path) == "npy"]
+        tree = Tree(tree.name, stacks, [path for path in tree.others if suffix_of(path) != "npy"])
+        for path in stacks[:20]:
+            arrays.refuse_unless_one_image(root / path)
+    part = label_tree(tree, options, lambda path: Record(path, root / path), lambda path: (root / path).read_bytes())
+    part.load = arrays.load_image if of_arrays else None
+    return part
 
 
-def label_by_path(root: Path, images: Sequence[str], layout: str) -> list[Record]:
-    """Each folder level means what `layout` says. Deeper levels mean nothing, and a missing level gives no name."""
-    levels = (_infer_layout(root, images) if layout == "auto" else layout).split("/")
+def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], read: Callable[[str], bytes]) -> Files:
+    """`blank` makes an image's record, without labels, and `read` gives a table's bytes."""
+    left_out, images = Counter[str](), tree.images
+    if not options.literal:
+        images = _without_annotations(images, left_out)
+    chosen, shortened = _choose_split(tree.name, images, options)
+    tabled = tables.Labelled()
+    if not options.literal and (options.layout == "auto" or options.split):
+        folders = {folder[:depth] for folder in map(layouts.folder_of, shortened) for depth in range(len(folder) + 1)}
+        metadata = [path for path in tree.others if is_metadata(path) and layouts.folder_of(path) in folders]
+        table_options = replace(options, named_splits=()) if chosen else options
+        tabled = tables.read_metadata(tree.name, {path: read(path) for path in metadata}, images, table_options)
+    if not chosen and not tabled.chosen:
+        splits.refuse_named(tree.name, options)
+    shortened = {image: short for image, short in shortened.items() if image not in tabled.in_other_splits}
+    by_table = tabled.has_labels and options.layout == "auto"
+    # Folders say nothing once a table gives the labels: an image that it leaves out has none.
+    layout = "flat" if by_table else options.layout
+    meanings = layouts.interpret(tree.name, shortened.values(), layout, options.literal, _buckets(tree.others))
     records = []
+    for image, short in shortened.items():
+        record, names = blank(image), meanings.names[layouts.folder_of(short)]
+        if by_table and (row := tabled.rows.get(image)):
+            records.append(replace(row, key=record.key, content=record.content, shard=record.shard))
+        else:
+            records.append(Record(record.key, record.content, names.get("class"), names.get("domain"), shard=record.shard))
+    left_out.update(_type_of(path) for path in tree.others if not (by_table and path in tabled.files))
+    notes = meanings.notes + tabled.notes if by_table else meanings.notes
+    if not by_table and options.layout == "auto" and (unused := _label_tables(tree.others)):
+        notes.append(f"to take labels from {unused[0]}, give that file as the source")
+    part = Files(location=tree.name, listed=records, left_out=left_out, notes=notes)
+    if chosen := chosen or tabled.chosen:
+        chosen.note_on(part)
+    return part
+
+
+def _choose_split(where: str, images: list[str], options: Options) -> tuple[splits.Chosen | None, dict[str, str]]:
+    """The images in the folders named after "#", each with its path as it would be without that folder."""
+    if options.named_splits:
+        names = layouts.split_names(map(layouts.folder_of, images))
+        if names:
+            chosen, shortened = splits.choose(where, names, options), {}
+            for image in images:
+                *folder, name = image.split("/")
+                if next((part for part in folder if part in names), None) in chosen.taken:
+                    shortened[image] = "/".join([*(part for part in folder if part not in chosen.taken), name])
+            return chosen, shortened
+    return None, {image: image for image in images}
+
+
+def _without_annotations(images: list[str], left_out: Counter[str]) -> list[str]:
+    """`a_mask.png` is no image of its own where `a.png` lies beside it."""
+    stems = {image.rpartition(".")[0] for image in images}
+    kept = []
     for image in images:
-        names = dict(zip(levels, map(clean_name, image.split("/")[:-1]), strict=False))
-        records.append(Record(image, root / image, label=names.get("class"), domain=names.get("domain")))
-    return records
+        if kind := is_annotation(image, stems):
+            left_out[kind] += 1
+        else:
+            kept.append(image)
+    return kept
 
 
-def _infer_layout(root: Path, images: Sequence[str]) -> str:
-    examples = {image.count("/"): image for image in images if "/" in image}
-    tops = {PurePosixPath(image).parts[0] for image in images if "/" in image}
-    if len(tops) > 1 and {top.lower() for top in tops} <= _SPLITS:
-        raise UserError(
-            f"{root} holds the splits {', '.join(sorted(tops))}. Name one of them, or set the layout "
-            '(data.layout, --layout) to "flat" to use them all without labels.'
-        )
-    if len(examples) > 1 or max(examples, default=0) > 2:
-        raise UserError(
-            f"cannot tell what the folders in {root} mean, as in {' and '.join(list(examples.values())[:2])}. Set the "
-            'layout (data.layout, --layout) to "flat" for no labels, or to "class", "domain", "domain/class" or '
-            '"class/domain" for the top levels.'
-        )
-    return ("flat", "class", "domain/class")[max(examples, default=0)]
+def _buckets(others: Iterable[str]) -> set[str]:
+    """img2dataset writes 00000_stats.json and 00000.parquet beside each folder 00000."""
+    return {match[1] for path in others if (match := re.fullmatch(r"(\d+)(_stats\.json|\.parquet)", path))}
 
 
-def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
+def _label_tables(others: Iterable[str]) -> list[str]:
+    return [path for path in others if "/" not in path and suffix_of(path) in ("csv", "tsv") and not is_metadata(path)]
+
+
+def _type_of(path: str) -> str:
+    return f".{suffix_of(path)}" if suffix_of(path) else "without extension"
+
+
+def _walk(folder: Path, prefix: str, ancestors: set[str]) -> Iterator[str]:
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
@@ -85,9 +148,11 @@ def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
     for entry in entries:
         if is_litter(entry.name):
             continue
-        if entry.is_dir():
-            real = Path(entry.path).resolve()
+        if entry.is_symlink() and not os.path.exists(entry.path):
+            yield prefix + entry.name  # A link to nothing, or to itself, is reported when it is read.
+        elif entry.is_dir():
+            real = os.path.realpath(entry.path)
             if real not in ancestors:
                 yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real})
-        elif entry.is_file() or not os.path.exists(entry.path):  # A broken link is reported when it is read.
+        elif entry.is_file():
             yield prefix + entry.name

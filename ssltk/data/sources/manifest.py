@@ -1,58 +1,97 @@
-"""The manifest that `ssltk pack` writes beside its shards, so that nobody has to read them to count them."""
+"""The index beside a set's shards, so that nobody has to read them to count them: ssltk's own, or timm's."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ssltk import files
+from ssltk import files, urls
 from ssltk.data.records import Counts, in_order
-from ssltk.data.sources.shards import Shard
+from ssltk.data.sources import remote
+from ssltk.data.sources.parts import Part
 from ssltk.errors import UserError
 
 NAME = "manifest.json"
+TIMM_NAME = "_info.json"
+NAMES = (NAME, TIMM_NAME)
 FORMAT = 1
 
 
-def write_manifest(folder: Path, shards: Sequence[Shard]) -> None:
-    censuses = [shard.stored or Counts() for shard in shards]
+@dataclass(frozen=True)
+class Entry:
+    """What is known of one shard. timm gives its length and its split, and ssltk the rest."""
+
+    length: int | None = None
+    counts: Counts | None = None
+    size: int | None = None
+    split: str | None = None
+
+
+def write_manifest(folder: Path, shards: Sequence[Part]) -> None:
+    counts = [shard.stored or Counts() for shard in shards]
     entries = [
-        {"name": Path(shard.location).name, "bytes": shard.size, **_as_json(census)}
-        for shard, census in zip(shards, censuses, strict=True)
+        {"name": Path(shard.location).name, "bytes": shard.size, **_as_json(each)}
+        for shard, each in zip(shards, counts, strict=True)
     ]
-    files.write_json(folder / NAME, {"ssltk_shards": FORMAT, **_as_json(sum(censuses, Counts())), "shards": entries})
+    files.write_json(folder / NAME, {"ssltk_shards": FORMAT, **_as_json(Counts.total(counts)), "shards": entries})
 
 
-def parse_manifest(content: bytes, folder: str) -> dict[str, Shard]:
-    """The shards that a manifest lists, by name. Another tool's manifest lists none."""
-    if b'"ssltk_shards"' not in content:
-        return {}
-    try:
-        manifest = json.loads(content)
-        if manifest["ssltk_shards"] > FORMAT:
-            raise UserError(f"{folder}/{NAME} has format {manifest['ssltk_shards']}, which needs a newer ssltk.")
-        return {
-            entry["name"]: Shard(
-                location=f"{folder}/{entry['name']}",
-                length=entry["count"],
-                stored=Counts(
-                    entry["count"],
-                    Counter(entry["classes"]),
-                    Counter(entry["domains"]),
-                    min(entry["count"], sum(entry["classes"].values())),
-                ),
-                size=entry["bytes"],
-                shuffled=True,
-            )
-            for entry in manifest["shards"]
-        }
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder}/{NAME} is damaged ({error!r}). Delete it to read the shards without it.") from None
+def read_index(folder: str, query: str = "", literal: bool = False) -> dict[str, Entry]:
+    """The shards that a folder's index lists, by name. Another tool's manifest lists none."""
+    for name, mark, parse in ((NAME, b'"ssltk_shards"', _parse_own), (TIMM_NAME, b'"shard_lengths"', _parse_timm)):
+        location = f"{folder or '.'}/{name}"
+        content = b"" if literal and name != NAME else _read(location, query)
+        if mark in content:
+            try:
+                return parse(json.loads(content), urls.cleaned(location))
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise UserError(
+                    f"{urls.cleaned(location)} is damaged ({error!r}). Delete it to read the shards without it."
+                ) from None
+    return {}
 
 
-def _as_json(census: Counts) -> dict[str, object]:
+def _read(location: str, query: str) -> bytes:
+    """A server's failure is an error: taking it for "there is none" would change the set's fingerprint."""
+    # A token may hold for a whole folder. A signature holds for one file, whose neighbours may be public.
+    for candidate in dict.fromkeys([location + query, location]):
+        try:
+            with remote.open_bytes(candidate) as file:
+                start = file.read(1 << 10)
+                # Some servers answer every name with the same file.
+                return start + file.read() if start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{" else b""
+        except remote.Absent:
+            continue
+    return b""
+
+
+def _parse_own(manifest: dict, name: str) -> dict[str, Entry]:
+    if manifest["ssltk_shards"] > FORMAT:
+        raise UserError(f"{name} has format {manifest['ssltk_shards']}, which needs a newer ssltk.")
+    found = {}
+    for entry in manifest["shards"]:
+        count, classes = entry["count"], Counter(entry["classes"])
+        labelled = entry.get("labelled", min(count, classes.total()))
+        found[entry["name"]] = Entry(count, Counts(count, classes, Counter(entry["domains"]), labelled), entry["bytes"])
+    return found
+
+
+def _parse_timm(info: dict, name: str) -> dict[str, Entry]:
+    found = {}
+    for split, facts in info["splits"].items():
+        for file, length in zip(facts["filenames"], facts["shard_lengths"], strict=True):
+            if os.path.isabs(file) or remote.is_url(file) or ".." in file.replace("\\", "/").split("/"):
+                raise UserError(f"{name} names {urls.cleaned(file)}, which is outside its folder.")
+            found[file] = Entry(int(length), split=split)
+    return found
+
+
+def _as_json(counts: Counts) -> dict[str, object]:
     return {
-        "count": census.images,
-        "classes": {name: census.classes[name] for name in in_order(census.classes)},
-        "domains": {name: census.domains[name] for name in in_order(census.domains)},
+        "count": counts.images,
+        "labelled": counts.labelled,
+        "classes": {name: counts.classes[name] for name in in_order(counts.classes)},
+        "domains": {name: counts.domains[name] for name in in_order(counts.domains)},
     }

@@ -1,160 +1,220 @@
-"""From what a recipe or a command names to a source."""
+"""From what a recipe, a command or a program names to a source."""
 
 import glob
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from braceexpand import braceexpand
-
+from ssltk import urls
 from ssltk.data import decoding
-from ssltk.data.records import clean_name
-from ssltk.data.sources import folders, manifest, objects, remote, sample
+from ssltk.data.records import Counts, Record, clean_name
+from ssltk.data.sources import archives, arrays, containers, folders, manifest, objects, parquet, patterns, remote, sample, tables
+from ssltk.data.sources.filenames import has_litter, is_parquet, is_tar, suffix_of
+from ssltk.data.sources.labels import Naming
 from ssltk.data.sources.parts import Files, Options, Part
-from ssltk.data.sources.shards import Shard
-from ssltk.data.sources.source import Source
-from ssltk.data.sources.tables import TABLE_SUFFIXES, read_table
-from ssltk.errors import UserError, unknown
+from ssltk.data.sources.source import PEEK, Source
+from ssltk.errors import UserError
 from ssltk.recipe.reading import shown
 from ssltk.recipe.settings import Data
-from ssltk.urls import cleaned
 
-MAX_SHARDS = 1_000_000
+_ADVICE = {
+    **dict.fromkeys(("xls", "xlsx", "xlsm", "ods", "numbers"), "Save the spreadsheet as CSV."),
+    **dict.fromkeys(("7z", "rar", "zst"), "Unpack it first."),
+    **dict.fromkeys(("pkl", "pickle", "pt", "pth"), "A pickle could run code: save the images with numpy.savez."),
+    **dict.fromkeys(("h5", "hdf5", "mat"), "Load it in Python, and give ssltk.train the array."),
+    "json": "Save the labels as CSV, or as JSON Lines with one image a line.",
+}
+_PARTS_COMPARED = 3
 
 
 def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split: str | None = "train") -> Source:
-    by_domain = spec if objects.is_table_of_domains(spec) else {None: spec}
+    """`split` is what to take of a source that has splits of its own: "train", "val", or None for all."""
+    data = data or Data()
+    options = Options(layout, split, columns=data.columns, root=data.root, literal=data.literal)
     parts: list[Part] = []
     names = []
-    for domain, places in by_domain.items():
-        places = [places] if objects.is_place(places) else places
-        if isinstance(places, list) and all(map(objects.is_place, places)):
-            places = list(map(str, places))
-            found = [part for place in places for part in _open(place, layout)]
-            names += [domain] if domain else [cleaned(x) if remote.is_url(x) else shown(Path(x)) for x in places]
-        else:
-            found = objects.open_object(places, Options(layout, split))
-            names.append(domain or found[0].name)
+    for domain, given in (spec if objects.is_table_of_domains(spec) else {None: spec}).items():
+        found, name = _open_any(given, options)
         for part in found:
             part.domain = clean_name(domain)
         parts += found
+        names.append(str(domain) if domain else name)
+    naming = Naming(data.literal, data.minus_one, partial(_stored_labels, parts))
+    for part in parts:
+        part.naming = naming
+    _keep_keys_apart(parts)
     source = Source(" + ".join(names), parts)
     if not source.first:
         raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoding.FORMATS)}.")
     return source
 
 
-def _open(place: str, layout: str) -> list[Part]:
+def _open_any(given: Any, options: Options) -> tuple[list[Part], str]:
+    """The parts, and a name for them."""
+    places = [given] if objects.is_place(given) else given
+    if not isinstance(places, list | tuple) or not all(map(objects.is_place, places)):
+        parts = objects.open_object(given, options)
+        return parts, parts[0].name
+    places = [os.fspath(place) for place in places]
+    names = [urls.cleaned(place) if remote.is_url(place) else shown(Path(place)) for place in places[:3]]
+    name = " + ".join(names) if len(places) <= 3 else f"{names[0]} + {len(places) - 1:,} more"
+    images = [] if options.literal else [place for place in places if _is_image(place) and os.path.isfile(place)]
+    others = places if not images else [place for place in places if not (_is_image(place) and os.path.isfile(place))]
+    parts = [part for place in others for part in _open_place(place, options)]
+    return parts + _open_images(name, list(map(Path, images)), options), name
+
+
+def _open_place(place: str, options: Options) -> list[Part]:
     if place.startswith("pipe:"):
-        raise UserError(f"'{place}' would run a command, which ssltk never does for data. Give a path or a URL.")
+        problem = "would run a command, which ssltk never does for data. Give a path or a URL."
+        raise UserError(f"'{urls.cleaned(place)}' {problem}")
     if place.startswith("sample:"):
         folder, styled = sample.locate(place)
-        plain = _open_folder(folder, layout)
-        return (
-            [Files(location=place, listed=sample.in_three_styles(Source(place, plain).records()))] if styled else plain
-        )
+        plain = _open_folder(folder, options)
+        return [Files(location=place, listed=sample.in_three_styles(Source(place, plain).records()))] if styled else plain
+    place, named_splits = patterns.without_splits(place)
+    options = replace(options, named_splits=named_splits)
+    place, inner = patterns.without_inner_folder(place)
+    if inner:
+        return [(archives.open_tar if is_tar(place) else archives.open_zip)(place, inner, options)]
     if remote.is_url(place):
-        return _with_manifests([url for pattern in _expand_braces(place) for url in _match_remote(pattern)])
-    paths = [Path(place)] if os.path.exists(place) else [x for item in _expand_braces(place) for x in _match(item)]
+        return _open_urls(place, options)
     parts: list[Part] = []
-    shards, images = [], []
-    for path in paths:
+    images, others = [], []
+    for path in patterns.local_paths(place):
         if path.is_dir():
-            parts += _open_folder(path, layout)
-        elif path.suffix.lower() in TABLE_SUFFIXES:
-            parts.append(Files(location=str(path), listed=read_table(path)))
-        elif folders.suffix_of(path.name) in decoding.SUFFIXES:
+            parts += _open_folder(path, options)
+        elif _is_image(path.name):
             images.append(path)
-        elif path.suffix.lower() in (".xls", ".xlsx", ".ods", ".zip"):
-            raise UserError(f"cannot read {path}. Save a spreadsheet as CSV, and unpack a zip file.")
-        elif path.name != manifest.NAME:
-            shards.append(str(path))
-    if images:
-        root = Path(os.path.commonpath([image.parent for image in images]))
-        relative = [image.relative_to(root).as_posix() for image in images]
-        parts.append(Files(location=place, listed=folders.label_by_path(root, relative, layout)))
-    return [*parts, *_with_manifests(shards)]
+        elif found := _open_file(path, options):
+            parts += found
+        elif path.name not in manifest.NAMES:
+            others.append(str(path))
+    return parts + _open_images(place, images, options) + containers.open_files(dict.fromkeys(others), options)
 
 
-def _open_folder(root: Path, layout: str) -> list[Part]:
-    listing = folders.list_folder(root)
-    if listing.images and listing.shards:
+def _open_file(path: Path, options: Options) -> list[Part]:
+    """Nothing for a file that is opened with others of its kind."""
+    suffix = suffix_of(path.name)
+    if suffix in tables.SUFFIXES or (is_parquet(path.name) and not parquet.holds_images(str(path))):
+        return [tables.open_table(path, options)]
+    if suffix == "zip":
+        return [archives.open_zip(str(path), "", options)]
+    if suffix in ("npy", "npz"):
+        return (arrays.open_npy if suffix == "npy" else arrays.open_npz)(path, options)
+    if suffix in _ADVICE and path.name not in manifest.NAMES:
+        raise UserError(f"cannot read {path}. {_ADVICE[suffix]}")
+    return []
+
+
+def _open_folder(root: Path, options: Options) -> list[Part]:
+    tree = folders.list_folder(root)
+    found = tree.containers
+    if tree.images and found and is_tar(found[0]):
         raise UserError(
-            f"{root} holds both images ({listing.images[0]}) and shards ({listing.shards[0]}). "
+            f"{root} holds both images ({tree.images[0]}) and shards ({found[0]}). "
             "Name the shards with a pattern such as '*.tar', or move them out."
         )
-    promised = [shard.location for shard in _read_manifest(str(root)).values()]
-    if missing := [location for location in promised if not os.path.exists(location)]:
-        raise UserError(f"{missing[0]} is in the manifest but is missing. Copy the set again.")
-    if listing.shards:
-        return _with_manifests([str(root / name) for name in listing.shards])
-    return [
-        Files(location=str(root), listed=folders.label_by_path(root, listing.images, layout), left_out=listing.left_out)
-    ]
+    if found and is_parquet(found[0]) and not parquet.holds_images(str(root / found[0])):
+        found = []
+    if found and tree.images and options.literal:
+        found = []
+    if found or (manifest.NAME in tree.others and not tree.images):
+        return containers.open_folder(str(root), dict.fromkeys(found), options)
+    return [folders.open_folder(root, tree, options)]
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    try:
-        expanded = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except ValueError:  # A lone brace is part of a name.
-        return [pattern]
-    if len(expanded) > MAX_SHARDS:
-        raise UserError(f"{pattern} names more than {MAX_SHARDS:,} shards, which is the limit.")
-    return expanded
+def _open_images(name: str, files: Sequence[Path], options: Options) -> list[Part]:
+    """Files that were named one by one are labelled as the folder that holds them all would be."""
+    if not files:
+        return []
+    root = Path(os.path.commonpath([os.path.abspath(file.parent) for file in files]))
+    by_key = {Path(os.path.abspath(file)).relative_to(root).as_posix(): file for file in files}
+    tree = folders.Tree(name, list(by_key))
+    return [folders.label_tree(tree, options, lambda key: Record(key, by_key[key]), lambda table: b"")]
 
 
-def _match(pattern: str) -> list[Path]:
-    path = Path(pattern)
-    if os.path.exists(path):
-        return [path]
-    # Only the part that does not exist is a pattern: the folders above it may have brackets in their names.
-    root = next(parent for parent in path.parents if os.path.exists(parent))
-    rest = path.relative_to(root)
-    found = sorted(glob.glob(str(rest), root_dir=root, recursive=True))
-    if not found:
-        siblings = sorted(os.listdir(root)) if root.is_dir() and not glob.has_magic(str(rest)) else []
-        guess = unknown("name", rest.parts[0], siblings).partition("'.")[2].partition(" Available")[0]
-        raise UserError(f"there is nothing at {pattern}.{guess}")
-    return [root / name for name in found if not folders.is_litter(os.path.basename(name))]
+def _open_urls(pattern: str, options: Options) -> list[Part]:
+    parts: list[Part] = []
+    files: dict[str, int | None] = {}
+    remote.filesystem(pattern)
+    for url in patterns.expand_braces(pattern):
+        (path, query), name = remote.split_query(url), remote.name_of(url)
+        if suffix_of(name) in (*tables.SUFFIXES, "npy", "npz", *_ADVICE) and name not in manifest.NAMES:
+            raise UserError(f"cannot read {urls.cleaned(url)}: only tar, zip and Parquet are streamed. Download it.")
+        if suffix_of(name) == "zip":
+            parts.append(archives.open_zip(url, "", options))
+        elif remote.is_http(url) and name in ("", *manifest.NAMES):
+            parts += containers.open_folder(path.rpartition("/")[0], {}, options, query)
+        elif not remote.is_http(url) and glob.has_magic(url):
+            files |= _containers_among(url, remote.list_files(url, pattern=True))
+        elif remote.is_http(url) or is_tar(name) or is_parquet(name):
+            files[url] = None
+        else:
+            listed = _containers_among(url, remote.list_files(url, pattern=False))
+            folder = remote.canonical(url)
+            inside = {location.removeprefix(f"{folder}/"): size for location, size in listed.items()}
+            parts += containers.open_folder(folder, inside, options)
+    return parts + containers.open_files(files, options)
 
 
-def _match_remote(url: str) -> Iterator[str]:
-    filesystem = remote.filesystem(url)
-    if url.startswith("http") or (url.endswith(folders.SHARD_SUFFIXES) and not glob.has_magic(url)):
-        yield url
+def _containers_among(url: str, listed: dict[str, int | None]) -> dict[str, int | None]:
+    tree = folders.Tree(url, others=[name for name in listed if not has_litter(remote.name_of(name))])
+    if not tree.containers:
+        raise UserError(
+            f"found no tar or Parquet files at {urls.cleaned(url)}, among {len(listed):,} files. "
+            "Only those are streamed: download a set of another kind."
+        )
+    return {name: listed[name] for name in tree.containers}
+
+
+def _is_image(name: str) -> bool:
+    return suffix_of(name) in decoding.SUFFIXES
+
+
+def _stored_labels(parts: Sequence[Part]) -> Iterator[Counter[str]]:
+    """First those that are counted, and then the others a few at a time, so that the caller may stop early."""
+    yield Counts.total(part.stored for part in parts if part.stored).classes
+    for part in [part for part in parts if not part.stored]:
+        with closing(part.read_labels()) as records:
+            while (counts := Counts.of(islice(records, PEEK))).images:
+                yield counts.classes
+
+
+def _keep_keys_apart(parts: Sequence[Part]) -> None:
+    """Where two parts have a key in common, each key begins with the name of its part."""
+    if len(parts) < 2 or not _share_keys(parts):
         return
-    try:
-        names = filesystem.glob(url if glob.has_magic(url) else f"{url.rstrip('/')}/*")
-    except Exception as error:  # Each of fsspec's back ends has its own family of errors.
-        raise UserError(f"cannot list {url}: {error}") from None
-    scheme = url.partition("://")[0]
-    yield from (f"{scheme}://{name}" for name in sorted(names) if name.endswith(folders.SHARD_SUFFIXES))
+    places = [remote.split_query(part.name)[0].partition("://") for part in parts]
+    paths = [address if scheme_end else os.path.abspath(path) for path, scheme_end, address in places]
+    shared = len(os.path.commonprefix([Path(path).parts[:-1] for path in paths]))
+    names = [Path(*Path(path).parts[shared:]).as_posix() for path in paths]
+    taken = Counter(names)
+    for number, (part, name) in enumerate(zip(parts, names, strict=True)):
+        part.key_prefix = f"{name if taken[name] == 1 else part.domain or number}/{part.key_prefix}"
 
 
-def _with_manifests(locations: list[str]) -> list[Part]:
-    manifests: dict[str, dict[str, Shard]] = {}
-    shards: list[Part] = []
-    for location in locations:
-        folder, name = os.path.split(location)
-        if folder not in manifests:
-            manifests[folder] = _read_manifest(folder)
-        shard = replace(manifests[folder].get(name) or Shard(location=location), location=location)
-        if not remote.is_url(location):
-            size = os.path.getsize(location) if os.path.exists(location) else 0
-            if shard.size not in (None, size):
-                raise UserError(f"{location} has {size:,} bytes, and its manifest says {shard.size:,}. Copy it again.")
-            shard.size = size
-        shards.append(shard)
-    return shards
-
-
-def _read_manifest(folder: str) -> dict[str, Shard]:
-    try:
-        with remote.open_bytes(f"{folder or '.'}/{manifest.NAME}") as file:
-            content = file.read()
-    except UserError:
-        return {}
-    return manifest.parse_manifest(content, folder or ".")
+def _share_keys(parts: Sequence[Part]) -> bool:
+    """Lists of files are compared whole. Of the others, the first keys of the first few in each folder are."""
+    seen: set[str] = set()
+    looked_at = Counter[str]()
+    for part in parts:
+        if isinstance(part, Files):
+            keys = {record.key for record in part.listed}
+        else:
+            folder = os.path.dirname(remote.split_query(part.location)[0])
+            looked_at[folder] += 1
+            if looked_at[folder] > (1 if part.shuffled else _PARTS_COMPARED) or len(looked_at) > PEEK:
+                continue
+            with closing(part.read_labels()) as records:
+                keys = {part.key_prefix + record.key for record in islice(records, PEEK)}
+        if not seen.isdisjoint(keys):
+            return True
+        seen |= keys
+    return False

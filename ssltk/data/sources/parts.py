@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -68,7 +69,7 @@ class Part(ABC):
         """As `read`, but the content may be empty."""
         return self.read()
 
-    @property
+    @cached_property
     def name(self) -> str:
         return urls.cleaned(self.location)
 

@@ -93,6 +93,11 @@ def sizes_of(locations: Sequence[str]) -> list[int | None]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def canonical(url: str) -> str:
+    """A folder's URL as a listing spells it."""
+    return f"{url.partition('://')[0]}://{filesystem(url)._strip_protocol(url).rstrip('/')}"
+
+
 def list_files(url: str, pattern: bool) -> dict[str, int | None]:
     """The URL and the size of each file that matches a pattern, or that lies under a folder."""
     files, scheme = filesystem(url), url.partition("://")[0]

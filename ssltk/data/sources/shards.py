@@ -1,112 +1,145 @@
 """Read WebDataset shards. Only images, `cls` and `json` are read: nothing is ever unpickled."""
 
 import json
-import tarfile
-import zlib
+import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
-
-from webdataset.tariterators import base_plus_ext
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from ssltk.data import decoding
 from ssltk.data.records import Record, clean_name
-from ssltk.data.sources import remote
-from ssltk.data.sources.folders import is_litter, suffix_of
-from ssltk.data.sources.parts import Part
+from ssltk.data.sources import columns, remote, tars
+from ssltk.data.sources.filenames import is_annotation, is_tar, suffix_of
+from ssltk.data.sources.parts import Part, Records
 from ssltk.errors import UserError
+
+Sample = dict[str, bytes]
+"""The members that share a key, by name."""
+SIDECARS = ("cls", "json")
+_PEEK = 16
+_MOST_MEMBERS = 256
 
 
 @dataclass(kw_only=True, eq=False)
 class Shard(Part):
-    def identity(self):
+    literal: bool = False
+
+    def read(self, seed: int | None = None) -> Records:
+        """In the order stored, which is the only one that a tar offers."""
+        return self._records(with_images=True)
+
+    def read_labels(self) -> Records:
+        return self._records(with_images=False)
+
+    def identity(self) -> Iterator[object]:
         yield remote.name_of(self.location), self.size, self.domain
+        if self.shuffled and self.stored:
+            yield self.length, sorted(self.stored.classes.items()), sorted(self.stored.domains.items())
 
-    def read(self, seed: int | None = None) -> Iterator[Record]:
+    def _records(self, with_images: bool) -> Records:
         left_out = Counter[str]()
-        for key, group in groupby(self._members(), key=lambda member: base_plus_ext(member[0])[0] or member[0]):
-            members = list(group)
-            images = [(name, content) for name, content in members if suffix_of(name) in decoding.SUFFIXES]
-            if not images:
-                left_out[f".{suffix_of(members[0][0])}"] += 1
-            for name, content in images:
-                yield self._record(key, name, content, dict(members), alone=len(images) == 1)
+        lone_images, lone_labels = set[int](), set[int]()
+        apart: dict[str, Sample] = {}
+        with closing(self._samples(with_images)) as samples:
+            start = list(islice(samples, _PEEK))
+            if not self.literal and any(_has_label(sample) and not _images_in(sample) for _, sample in start):
+                apart = self._all_sidecars()
+            for key, sample in chain(start, samples):
+                images = _images_in(sample)
+                if not images and key not in apart:
+                    left_out[f".{suffix_of(next(iter(sample)))}"] += 1
+                    if _has_label(sample):
+                        lone_labels.add(hash(key))
+                elif len(images) == len(sample) and not apart:
+                    lone_images.add(hash(key))
+                if not self.literal and hash(key) in lone_labels and hash(key) in lone_images:
+                    raise UserError(
+                        f"in {self.name}, the label of {key} lies apart from its image. A shard keeps each sample's "
+                        "files together: make it again with `tar --sort=name`."
+                    )
+                if len(images) > 1 and not self.literal:
+                    images = _without_annotations(images, left_out)
+                members = apart[key] | sample if key in apart else sample
+                yield from (self._record(key, name, members, images) for name in images)
         self.left_out = left_out
+        if any(is_tar(kind) or kind == ".gz" for kind in left_out) and not self.notes:
+            self.notes.append(f"{self.name} holds other archives, which must be unpacked from it first")
 
-    def _members(self) -> Iterator[tuple[str, bytes]]:
-        try:
-            with (
-                remote.open_bytes(self.location) as stream,
-                tarfile.open(
-                    fileobj=stream, mode="r:*" if not remote.is_url(self.location) else "r|*", tarinfo=_Header
-                ) as archive,
-            ):
-                while member := archive.next():
-                    archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-                    name = member.name.removeprefix("./")
-                    if member.isdir() or any(map(is_litter, name.replace("../", "").split("/"))):
-                        continue
-                    wanted = suffix_of(name) in decoding.SUFFIXES or suffix_of(name) in ("cls", "json")
-                    file = archive.extractfile(member) if wanted and member.isfile() else None
-                    yield name, file.read() if file else b""
-        except _TooLarge as error:
-            raise UserError(f"{self.name}: {error} is over the limit of {decoding.MAX_BYTES >> 30} GiB.") from None
-        except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-            reason = str(error).splitlines()[0].rstrip(":")
-            raise UserError(f"{self.name} is cut short or is no tar file ({reason}). Copy it again.") from None
+    def _samples(self, with_images: bool) -> Iterator[tuple[str, Sample]]:
+        def wanted(name: str) -> bool:
+            return suffix_of(name) in SIDECARS or (with_images and suffix_of(name) in decoding.SUFFIXES)
 
-    def _record(self, key: str, name: str, content: bytes, members: dict[str, bytes], alone: bool) -> Record:
-        # "a.v1.png" takes "a.v1.cls" if there is one, and otherwise "a.cls".
+        key, stem, sample = "", "", Sample()
+        with closing(tars.members(self.location, wanted)) as members:
+            for member in members:
+                if not self.literal and re.match(r"__[^/]*__(/|$)", member.name):  # WebDataset's own metadata.
+                    continue
+                # In cat.1.jpg, cat.2.jpg and so on, thousands of images share one key.
+                is_full = len(sample) >= _MOST_MEMBERS and member.name.rpartition(".")[0] != stem
+                if sample and (key_of(member.name) != key or is_full or member.name in sample):
+                    yield key, sample
+                    sample = {}
+                key, stem = key_of(member.name), member.name.rpartition(".")[0]
+                sample[member.name] = member.content
+        if sample:
+            yield key, sample
+
+    def _all_sidecars(self) -> dict[str, Sample]:
+        """For a tar that was made in a folder's own order, where a label may be anywhere."""
+        found: dict[str, Sample] = {}
+        for key, sample in self._samples(with_images=False):
+            if sidecars := {name: content for name, content in sample.items() if suffix_of(name) in SIDECARS}:
+                found.setdefault(key, {}).update(sidecars)
+        return found
+
+    def _record(self, key: str, name: str, members: Sample, images: list[str]) -> Record:
         stem = name.rpartition(".")[0]
-        cls, notes = (members.get(f"{stem}.{kind}", members.get(f"{key}.{kind}")) for kind in ("cls", "json"))
+        cls, notes = (self._sidecar(kind, stem, key, members, images) for kind in SIDECARS)
         try:
-            facts: Any = json.loads(notes) if notes else {}
+            facts = json.loads(notes) if notes else {}
             facts = facts if isinstance(facts, dict) else {}
-            label = facts["label"] if facts.get("label") is not None else cls and cls.decode("utf-8-sig")
-            labels = label if isinstance(label, list) else facts.get("labels")
-            return Record(
-                stem if alone else name,
-                content,
-                label=None if isinstance(label, list) or label in (b"", -1, "-1") else clean_name(label),
-                domain=self.domain or clean_name(facts.get("domain")),
-                labels=None if labels is None else _names(labels),
-                difficult=_names(facts.get("difficult")),
-                path=clean_name(facts.get("path")),
-                shard=self.name,
-            )
+            if facts.get("label") is None and cls:
+                facts["label"] = cls.decode("utf-8-sig")
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.name}: the cls or json of {name} cannot be read: {error}.") from None
+        if self.literal and facts.get("label") in (-1, "-1"):
+            facts["label"] = None
+        return columns.record_of(stem if len(images) == 1 else name, members[name], facts, self.name, facts.get("path"))
+
+    def _sidecar(self, kind: str, stem: str, key: str, members: Sample, images: list[str]) -> bytes | None:
+        """ "a.v1.png" takes "a.v1.cls", or else "a.cls", or else one such as "a.label.CLS" that is no other image's."""
+        exact = members.get(f"{stem}.{kind}", members.get(f"{key}.{kind}"))
+        if exact is not None or self.literal or len(members) == len(images):
+            return exact
+        by_stem = {name.rpartition(".")[0]: content for name, content in members.items() if suffix_of(name) == kind}
+        others = {image.rpartition(".")[0] for image in images} - {stem, key}
+        free = [other for other in (stem, key, *by_stem) if other in by_stem and other not in others]
+        return by_stem[free[0]] if free else None
 
 
-def _names(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list) else value.split("|") if isinstance(value, str) else []
-    return tuple(filter(None, map(clean_name, items)))
+def key_of(name: str) -> str:
+    """WebDataset's rule: the path up to the first dot of the file's name."""
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]
 
 
-class _TooLarge(Exception):
-    pass
+def _images_in(sample: Sample) -> list[str]:
+    return [name for name in sample if suffix_of(name) in decoding.SUFFIXES]
 
 
-class _Header(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive. Here only the end marker is."""
+def _has_label(sample: Sample) -> bool:
+    return any(
+        suffix_of(name) == "cls" or (suffix_of(name) == "json" and (b'"label' in content or b'"domain"' in content))
+        for name, content in sample.items()
+    )
 
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            header = super().fromtarfile(archive)
-        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
-            raise
-        except tarfile.HeaderError as error:
-            raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None
-        header._refuse_too_large()
-        return header
 
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        self._refuse_too_large()  # tarfile reads a long name or an extended header whole, before it returns.
-        return super()._proc_member(archive)  # type: ignore[misc]
-
-    def _refuse_too_large(self) -> None:
-        if self.size > decoding.MAX_BYTES:
-            raise _TooLarge(self.name)
+def _without_annotations(images: list[str], left_out: Counter[str]) -> list[str]:
+    """Within one sample, "a.mask.png" belongs to whichever other image there is."""
+    kinds = {image: is_annotation(image, {key_of(image)}) for image in images}
+    if all(kinds.values()):
+        return images
+    left_out.update(filter(None, kinds.values()))
+    return [image for image in images if not kinds[image]]

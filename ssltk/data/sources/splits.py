@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ssltk.data.records import clean_name
+from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Options, Part
 from ssltk.errors import UserError, unknown
 
@@ -21,8 +23,19 @@ def words_of(name: str) -> list[str]:
 
 
 def role_of(name: str) -> str | None:
-    """ "train", "val", "test" or "unlabelled", by the last word that tells."""
-    return next((_ROLES[word] for word in reversed(words_of(name)) if word in _ROLES), None)
+    """One of "train", "val", "test" and "unlabelled"."""
+    return _ROLES.get(word_in(name) or "")
+
+
+def word_in(name: str) -> str | None:
+    """The last word that names a split."""
+    return next((word for word in reversed(words_of(name)) if word in _ROLES), None)
+
+
+def name_in(cell: object) -> str:
+    """The split that a table's cell names, which is blank if it names none."""
+    name = clean_name(cell) or ""
+    return (name if role_of(name) else normalised(name) or "").lower()
 
 
 def other_words_of(name: str) -> tuple[str, ...]:

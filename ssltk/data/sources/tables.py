@@ -1,122 +1,156 @@
-"""Read a label table, as spreadsheets save them."""
+"""A label table: one row an image, with its path or its id."""
 
-import csv
-import io
 import os
+import posixpath
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
 from ssltk.data.records import Record, clean_name
-from ssltk.errors import UserError, unknown
+from ssltk.data.sources import arrays, finding, splits
+from ssltk.data.sources.filenames import suffix_of
+from ssltk.data.sources.labels import normalised
+from ssltk.data.sources.parts import Files, Options
+from ssltk.data.sources.roles import NoLabels, Row, interpret
+from ssltk.data.sources.rows import NoHeader, read_rows
+from ssltk.errors import UserError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-COLUMNS = ("path", "label", "labels", "difficult", "domain")
-_DELIMITERS = ",;\t"
-_HEADER_WITHIN = 50
+SUFFIXES = ("csv", "tsv", "tab", "txt", "jsonl", "ndjson")
 
 
-def read_table(file: Path) -> list[Record]:
-    """One record a row. Paths are relative to the table, and `labels` and `difficult` are split at "|"."""
+@dataclass
+class Labelled:
+    """What the tables among a folder's images say of them, by their paths in it."""
+
+    rows: dict[str, Record] = field(default_factory=dict)
+    in_other_splits: set[str] = field(default_factory=set)
+    chosen: splits.Chosen | None = None
+    files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_labels(self) -> bool:
+        return any(row.classes or row.domain for row in self.rows.values())
+
+
+def open_table(file: Path, options: Options) -> Files:
+    """Paths start at `data.root` or else at the table, or in the folder beside it that has the images."""
+    disk = finding.Disk(Path(options.root) if options.root else file.parent)
+    if not os.path.isdir(disk.root):
+        raise UserError(f"data.root: there is no folder {disk.root}.")
+
+    def is_image(cell: str) -> bool:
+        return bool(cell) and bool(disk.find(finding.as_path(cell)) or disk.search(finding.as_path(cell)))
+
     try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f'{file} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
-    records: dict[str, tuple[int, Record]] = {}
-    for line, cells in _rows(file, text):
-        if not cells["path"]:
-            raise UserError(f"{file}, line {line}: the row has no path. Fill it in, or delete the row.")
-        record = _record(file.parent, cells)
-        first_line, first = records.setdefault(record.key, (line, record))
-        if first != record:
-            raise UserError(f"{file}: lines {first_line} and {line} say different things of {record.key}. Keep one.")
-    missing = [(line, record) for line, record in records.values() if not os.path.isfile(record.content)]
+        table = read_rows(str(file), file.read_bytes(), options.columns, is_image)
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}.") from None
+    rows, notes = interpret(table, options, is_image)
+    chosen = _choose_split(table.name, rows, options)
+    if not chosen:
+        splits.refuse_named(table.name, options)
+    taken = [row for row in rows if not chosen or row.split in chosen.taken]
+    paths = [row.record.key for row in taken]
+    matches, folders = finding.locate(file, disk, paths, [row.split or "" for row in taken])
+    if folders:
+        notes.append(f"images from {', '.join(str(disk.root / name) for name in folders[:2])}" + _more(folders, 2))
+    real_folder = cache(lambda folder: os.path.realpath(disk.root / folder))
+    home = real_folder("")
+    placed = []
+    for row, path in zip(taken, _one_each(table.name, taken, matches, disk.root), strict=True):
+        real = os.path.join(real_folder(posixpath.dirname(path)), posixpath.basename(path))
+        key = Path(os.path.relpath(real, home)).as_posix() if os.path.isabs(path) else path
+        key, real = (row.record.key, row.record.key) if options.literal else (key, real)
+        placed.append((real, replace(row, record=replace(row.record, key=key, content=disk.root / path))))
+    records = list(_without_repeats(table.name, placed, options.literal).values())
+    _refuse_two_spellings(table.name, records, options.literal)
+    part = Files(location=str(file), listed=records, notes=notes)
+    if any(suffix_of(str(record.content)) == "npy" for record in records):
+        part.load = arrays.load_image
+    if chosen:
+        chosen.note_on(part)
+    return part
+
+
+def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str], options: Options) -> Labelled:
+    """The tables that lie among a folder's images. One that says nothing of labels, as of captions, is passed over."""
+    labelled, names = Labelled(), finding.Names(images)
+    for path, content in tables.items():
+        name, folder = f"{where}/{path}", posixpath.dirname(path)
+
+        def find(cell: str, folder: str = folder) -> list[str]:
+            return names.find(finding.as_path(posixpath.join(folder, cell)))
+
+        is_image: Callable[[str], bool] = lambda cell: bool(find(cell))  # noqa: B023, E731
+        try:
+            rows, notes = interpret(read_rows(name, content, options.columns, is_image), options, is_image)
+        except (NoHeader, NoLabels):
+            continue
+        matches = [find(row.record.key) for row in rows]
+        if not any(matches):
+            continue
+        placed = list(zip(_one_each(name, rows, matches, Path(where, folder)), rows, strict=True))
+        if chosen := _choose_split(name, rows, options):
+            labelled.chosen = chosen
+            labelled.in_other_splits |= {image for image, row in placed if row.split not in chosen.taken}
+        labelled.rows |= _without_repeats(name, placed, literal=False)
+        labelled.files.append(path)
+        labelled.notes += [f"labels from {posixpath.basename(path)}", *notes]
+    _refuse_two_spellings(where, list(labelled.rows.values()), literal=False)
+    return labelled
+
+
+def _choose_split(name: str, rows: Sequence[Row], options: Options) -> splits.Chosen | None:
+    found = {row.split for row in rows if row.split is not None}
+    return splits.choose(name, found, options) if found else None
+
+
+def _one_each(name: str, rows: Sequence[Row], matches: Sequence[list[str]], root: Path) -> list[str]:
+    missing = [row for row, found in zip(rows, matches, strict=True) if not found]
     if missing:
-        line, record = missing[0]
         others = f", nor for {len(missing) - 1:,} more rows" if missing[1:] else ""
-        raise UserError(f"{file}, line {line}: there is no file {record.content!s}{others}. Paths start at the table.")
-    _refuse_two_spellings(file, [record for _, record in records.values()])
-    return [record for _, record in records.values()]
+        raise UserError(
+            f"{name}, line {missing[0].line}: there is no file {root / missing[0].record.key}{others}. "
+            "Paths start at the table, unless data.root names another folder."
+        )
+    for row, found in zip(rows, matches, strict=True):
+        if len(found) > 1:
+            raise UserError(f"{name}, line {row.line}: that may be {found[0]} or {found[1]}. Give the whole name.")
+    return [found[0] for found in matches]
 
 
-def _rows(file: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
-    delimiter, skipped, header = _find_header(file, text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in islice(reader, skipped, None):
-            cells = [cell.strip() for cell in row]
-            if not any(cells) or _as_header(cells) == header:
-                continue
-            if any(cells[len(header) :]) or any("\n" in cell for cell in _known(header, cells).values()):
-                raise UserError(
-                    f"{file}, line {reader.line_num}: the row does not fit the header's {len(header)} columns. "
-                    f"Quote a value that holds {delimiter!r}, close every quote, and keep line breaks out of names."
-                )
-            yield reader.line_num, _known(header, cells)
-    except csv.Error as error:
-        raise UserError(f"{file}, line {reader.line_num}: {error}.") from None
+def _without_repeats(name: str, placed: Iterable[tuple[str, Row]], literal: bool) -> dict[str, Record]:
+    """One record for each file, however many rows name it and however they spell its path."""
+
+    def meaning(record: Record) -> list[object]:
+        names = (record.label, record.domain, *(record.labels or ()), "", *record.difficult)
+        return [name if literal or not name else normalised(name) for name in names]
+
+    firsts: dict[str, Row] = {}
+    for file, row in placed:
+        first = firsts.setdefault(file, row)
+        if first is not row and meaning(first.record) != meaning(row.record):
+            raise UserError(
+                f"{name}: lines {first.line} and {row.line} say different things of {first.record.key}. "
+                'Keep one, or put several labels in one cell of a `labels` column, with "|" between them.'
+            )
+    return {file: row.record for file, row in firsts.items()}
 
 
-def _known(header: list[str], cells: list[str]) -> dict[str, str]:
-    padded = cells + [""] * len(header)
-    return {name: cell for name, cell in zip(header, padded, strict=False) if name in COLUMNS}
-
-
-def _as_header(row: list[str]) -> list[str]:
-    header = [cell.strip().lower() for cell in row]
-    while header and not header[-1]:
-        header.pop()
-    return header
-
-
-def _find_header(file: Path, text: str) -> tuple[str, int, list[str]]:
-    for delimiter in _DELIMITERS:
-        rows = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
-        for index, header in enumerate(map(_as_header, islice(rows, _HEADER_WITHIN))):
-            if "path" not in header:
-                continue
-            if twice := [name for name in COLUMNS if header.count(name) > 1]:
-                raise UserError(f"{file} has two columns named '{twice[0]}'. Keep one.")
-            others = [name for name in header if name and name not in COLUMNS]
-            if others and not {"label", "labels", "domain"} & set(header):
-                raise UserError(f"{file} has no label, labels or domain: {unknown('column', others[0], COLUMNS)}")
-            return delimiter, index + 1, header
-    raise UserError(
-        f"{file} has no column named 'path' in its first {_HEADER_WITHIN} rows. A label table has a header with path, "
-        "and label, labels or domain, separated by commas, semicolons or tabs."
-    )
-
-
-def _record(folder: Path, cells: dict[str, str]) -> Record:
-    key = os.path.normpath(cells["path"].replace("\\", "/")).replace(os.sep, "/")
-    spellings = (folder / spelling for spelling in (key, normalize("NFC", key), normalize("NFD", key)))
-    return Record(
-        key,
-        folder / key if key.isascii() else next(filter(os.path.exists, spellings), folder / key),
-        label=_name(cells.get("label")),
-        domain=_name(cells.get("domain")),
-        labels=_names(cells["labels"]) if "labels" in cells else None,
-        difficult=_names(cells.get("difficult", "")),
-    )
-
-
-def _name(cell: str | None) -> str | None:
-    """A column of whole numbers that has gaps is often saved as 1.0, 2.0."""
-    return clean_name(re.sub(r"^(\d+)[.,]0+$", r"\1", cell or ""))
-
-
-def _names(cell: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(_name, cell.split("|")))))
-
-
-def _refuse_two_spellings(file: Path, records: list[Record]) -> None:
-    classes = {name for record in records for name in (record.label, *(record.labels or ())) if name}
+def _refuse_two_spellings(name: str, records: Sequence[Record], literal: bool) -> None:
+    classes = {label for record in records for label in record.classes}
     for names in (classes, {record.domain for record in records if record.domain}):
         seen: dict[str, str] = {}
-        for name in sorted(names):
+        for spelling in sorted(names if literal else set(filter(None, map(normalised, names)))):
             # Single letters are left alone: a set of handwritten characters has both "a" and "A".
-            twin = seen.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
-            if len(name) > 1 and twin != name:
-                raise UserError(f"{file} has both '{twin}' and '{name}'. Spell them alike, or clearly apart.")
+            twin = seen.setdefault(normalize("NFKC", spelling).casefold().rstrip("."), spelling)
+            if len(spelling) > 1 and twin != spelling:
+                raise UserError(f"{name} has both '{twin}' and '{spelling}'. Spell them alike, or clearly apart.")
+
+
+def _more(items: Sequence[str], shown: int) -> str:
+    return f" and {len(items) - shown:,} more folders" if len(items) > shown else ""

@@ -1,0 +1,170 @@
+"""A folder inside a zip or a tar, which is read without being unpacked."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from ssltk import urls
+from ssltk.data import decoding
+from ssltk.data.records import Record
+from ssltk.data.sources import folders, layouts, remote, shards, tars
+from ssltk.data.sources.filenames import has_litter, suffix_of
+from ssltk.data.sources.parts import Files, Options, Part, Records
+from ssltk.errors import UserError, unknown
+
+
+class ZipReader:
+    """Opens its zip once in each process, since workers that shared a file would move each other's place in it."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._opened: dict[int, zipfile.ZipFile] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return ZipReader, (self.location,)
+
+    def __del__(self) -> None:
+        if (archive := self._opened.get(os.getpid())) and archive.fp:
+            archive.fp.close()
+
+    @property
+    def archive(self) -> zipfile.ZipFile:
+        if os.getpid() not in self._opened:
+            file = remote.open_bytes(self.location)
+            try:
+                self._opened[os.getpid()] = zipfile.ZipFile(file)
+            except (zipfile.BadZipFile, OSError, UnicodeDecodeError) as error:
+                file.close()
+                raise UserError(f"{urls.cleaned(self.location)} is cut short or is no zip file ({error}).") from None
+        return self._opened[os.getpid()]
+
+    def read(self, member: zipfile.ZipInfo) -> bytes:
+        name = f"{urls.cleaned(self.location)}: {member.filename}"
+        if member.file_size > decoding.MAX_BYTES:
+            raise UserError(f"{name} is over the limit of {decoding.MAX_BYTES >> 30} GiB.")
+        if member.flag_bits & 1:
+            raise UserError(f"{name} needs a password. Unpack the zip first.")
+        try:
+            return self.archive.read(member)
+        except (zipfile.BadZipFile, NotImplementedError, EOFError, OSError, zlib.error) as error:
+            raise UserError(f"{name} cannot be read ({error}). Copy the zip again, or unpack it.") from None
+
+
+@dataclass
+class _FromZip:
+    reader: ZipReader
+    members: dict[str, zipfile.ZipInfo]
+
+    def __call__(self, record: Record) -> bytes:
+        return self.reader.read(self.members[record.key])
+
+
+@dataclass
+class _FromTar:
+    location: str
+    members: dict[str, tars.Member]
+
+    def __call__(self, record: Record) -> bytes:
+        member = self.members[record.key]
+        with remote.open_bytes(self.location) as file:
+            file.seek(member.offset or 0)
+            return file.read(member.size)
+
+
+@dataclass(kw_only=True, eq=False)
+class CompressedFolder(Part):
+    """A folder in a tar that can be read only from its start."""
+
+    listed: dict[str, Record] = field(default_factory=dict)
+    """By their members' names."""
+
+    def read(self, seed: int | None = None) -> Records:
+        waiting = dict(self.listed)
+        with closing(tars.members(self.location, waiting.__contains__)) as members:
+            for member in members:
+                if record := waiting.pop(member.name, None):
+                    yield replace(record, content=member.content)
+                if not waiting:
+                    return
+
+    def read_labels(self) -> Records:
+        yield from self.listed.values()
+
+    def identity(self) -> Iterator[object]:
+        yield self.size, self.domain
+        yield from ((record.key, record.classes, record.domain) for record in self.listed.values())
+
+
+def open_zip(location: str, inner: str, options: Options) -> Part:
+    reader = ZipReader(location)
+    members = {member.filename.replace("\\", "/"): member for member in reader.archive.infolist()}
+    names = [name for name in members if not name.endswith("/") and not has_litter(name)]
+    part, prefix = _label(location, names, inner, options, lambda name: reader.read(members[name]))
+    part.load = _FromZip(reader, {record.key: members[prefix + record.key] for record in part.listed})
+    part.size = sum(member.file_size for member in members.values())
+    return part
+
+
+def holds_a_folder(location: str) -> bool:
+    """A shard has its labels beside its images. An archive has its images in folders, or a table among them."""
+    with closing(tars.members(location, lambda name: False)) as members:
+        names = [member.name for member in islice(members, 64)]
+    images = [name for name in names if suffix_of(name) in decoding.SUFFIXES]
+    keys = set(map(shards.key_of, images))
+    if any(suffix_of(name) == "cls" or (suffix_of(name) == "json" and shards.key_of(name) in keys) for name in names):
+        return False
+    return any("/" in name for name in images or names) or any(map(folders.is_metadata, names))
+
+
+def open_tar(location: str, inner: str, options: Options) -> Part:
+    members = {member.name: member for member in tars.members(location, folders.is_metadata)}
+    files, prefix = _label(location, members, inner, options, lambda name: members[name].content)
+    files.size = sum(member.size for member in members.values())
+    if all(member.offset is not None for member in members.values()):
+        files.load = _FromTar(location, {record.key: members[prefix + record.key] for record in files.listed})
+        return files
+    return CompressedFolder(
+        location=location,
+        listed={prefix + record.key: record for record in files.listed},
+        length=files.length,
+        stored=files.stored,
+        size=files.size,
+        notes=files.notes,
+        left_out=files.left_out,
+        other_splits=files.other_splits,
+    )
+
+
+def _label(
+    location: str, names: Iterable[str], inner: str, options: Options, read: Callable[[str], bytes]
+) -> tuple[Files, str]:
+    """The images under the folder `inner`, and the prefix that their keys lack."""
+    archive, names = urls.cleaned(location), sorted(names, key=lambda name: name.split("/"))
+    prefix = _prefix(archive, names, inner)
+    tree = folders.Tree(f"{archive}/{inner}" if inner else archive)
+    for name in names:
+        if name.startswith(prefix):
+            (tree.images if suffix_of(name) in decoding.SUFFIXES else tree.others).append(name.removeprefix(prefix))
+    part = folders.label_tree(tree, options, lambda key: Record(key, b"", shard=tree.name), lambda x: read(prefix + x))
+    if not tree.images and (tree.containers or any(suffix_of(name) in ("zip", "npy", "npz") for name in tree.others)):
+        part.notes.append(f"{archive} holds other archives, which must be unpacked from it first")
+    return part, prefix
+
+
+def _prefix(archive: str, names: list[str], inner: str) -> str:
+    """The folder that was archived is no class or domain, so `inner` may be given with or without it."""
+    images = [name for name in names if suffix_of(name) in decoding.SUFFIXES]
+    shared = os.path.commonprefix([layouts.folder_of(name) for name in images])
+    wrappers = ["".join(f"{name}/" for name in shared[:depth]) for depth in range(len(shared) + 1)]
+    if not inner:
+        with_table = [x for x in wrappers if any(x + table in names for table in folders.METADATA)]
+        return with_table[0] if with_table else wrappers[-1]
+    for wrapper in wrappers:
+        if any(name.startswith(f"{wrapper}{inner}/") for name in images):
+            return f"{wrapper}{inner}/"
+    inside = sorted({folder[len(shared)] for name in images if len(folder := layouts.folder_of(name)) > len(shared)})
+    raise UserError(f"{archive}: {unknown('folder of images', inner, inside)}")

@@ -1,0 +1,139 @@
+"""What the folders on an image's path mean: a class, a domain, a split or nothing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ssltk.data.records import clean_name
+from ssltk.data.sources import splits
+from ssltk.errors import UserError
+
+Folder = tuple[str, ...]
+_FILLER = {"images", "image", "img", "imgs", "jpegimages", "pics", "pictures", "photos", "files", "data", "set"}
+_PORTIONS = {"part", "batch", "shard", "chunk"}
+_ANNOTATIONS = {"mask", "masks", "labels", "annotations", "annotation", "segmentation", "segmentations", "gt", "depth"}
+_LAYOUTS = (
+    'Set the layout (data.layout, --layout) to "flat" for no labels, or to "class", "domain", "domain/class" or '
+    '"class/domain" for the top levels.'
+)
+
+
+@dataclass
+class Meanings:
+    """The class and the domain of each folder that holds images."""
+
+    names: dict[Folder, dict[str, str | None]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def folder_of(path: str) -> Folder:
+    return tuple(path.split("/")[:-1])
+
+
+def interpret(where: str, images: Iterable[str], layout: str, literal: bool, buckets: Collection[str] = ()) -> Meanings:
+    """`buckets` are the top folders that a downloader made."""
+    examples = {folder_of(image): image for image in images}
+    meaningful, meanings = {folder: folder for folder in examples}, Meanings()
+    if layout == "auto" and not literal:
+        meaningful, dropped = _without_plumbing(where, examples, buckets)
+        if dropped:
+            meanings.notes.append(f"folders that are no classes or domains: {_some(dropped)}")
+    if layout == "auto":
+        layout = _infer(where, {meaningful[folder]: image for folder, image in examples.items()}, literal)
+    for folder, names in meaningful.items():
+        meanings.names[folder] = dict(zip(layout.split("/"), map(clean_name, names), strict=False))
+    return meanings
+
+
+def split_names(folders: Iterable[Folder]) -> set[str]:
+    """The names of the folders that are splits, at any depth."""
+    return {name for siblings in _children(folders).values() for name in _splits_among(siblings)}
+
+
+def _children(folders: Iterable[Folder]) -> dict[Folder, set[str]]:
+    children = defaultdict(set)
+    for folder in set(folders):
+        for depth, name in enumerate(folder):
+            children[folder[:depth]].add(name)
+    return dict(sorted(children.items()))
+
+
+def _splits_among(siblings: Collection[str]) -> list[str]:
+    """Those of a folder's subfolders that are splits. "train" among other classes is a vehicle."""
+    by_rest = defaultdict(list)
+    for name in siblings:
+        if splits.role_of(name):
+            by_rest[frozenset(splits.other_words_of(name)) - _FILLER].append(name)
+    found = []
+    for rest, names in by_rest.items():
+        roles = set(map(splits.role_of, names))
+        alone = len(names) == len(siblings)
+        if len(roles - {"unlabelled"}) > 1 or (alone and (len(roles) > 1 or not rest)):
+            found += names
+    return sorted(found)
+
+
+def _without_plumbing(
+    where: str, examples: Mapping[Folder, str], buckets: Collection[str]
+) -> tuple[dict[Folder, Folder], list[str]]:
+    """Each folder's path without the names that say only how the files were stored, and those names."""
+    children = _children(examples)
+    plumbing = {parent: _plumbing_among(where, parent, names) for parent, names in children.items()}
+    if () in plumbing:
+        plumbing[()] |= children[()] & set(buckets)
+    kept = {
+        folder: tuple(name for depth, name in enumerate(folder) if name not in plumbing[folder[:depth]])
+        for folder in examples
+    }
+    return kept, sorted({name for names in plumbing.values() for name in names})
+
+
+def _plumbing_among(where: str, parent: Folder, siblings: set[str]) -> set[str]:
+    here = "/".join((where, *parent))
+    named_splits = _splits_among(siblings)
+    if len(set(map(splits.role_of, named_splits))) > 1:
+        raise UserError(
+            f"{here} holds the splits {_some(named_splits)}. Name one of them, as in '{where}#train', or set the "
+            'layout (data.layout, --layout) to "flat" to use them all without labels.'
+        )
+    words = {name: set(splits.words_of(name)) for name in siblings}
+    holders = {name for name in siblings if words[name] and words[name] <= _FILLER | _PORTIONS}
+    annotations = sorted(name for name in siblings if words[name] & _ANNOTATIONS and name not in holders)
+    if holders and annotations:
+        raise UserError(
+            f"{here} holds {_some(sorted(holders) + annotations)}, which look like images and their annotations. Name "
+            f'the folder of images, as in {here}/{min(holders)}, or set the layout (data.layout, --layout) to "class".'
+        )
+    # Names such as HAM10000_images_part_1 and _2 differ only in their numbers.
+    numbered = len({re.sub(r"\d+", "", name) for name in siblings}) == 1
+    if len(siblings) > 1 and numbered and words[min(siblings)] & {"images", *_PORTIONS}:
+        return siblings
+    alike = len({frozenset(words[name]) for name in siblings}) == 1
+    return siblings if alike and holders == siblings else set(named_splits)
+
+
+def _infer(where: str, examples: Mapping[Folder, str], literal: bool) -> str:
+    by_depth = {len(folder): image for folder, image in examples.items() if folder}
+    depth = max(by_depth, default=0)
+    tops_above = defaultdict(set)
+    for folder in examples:
+        if len(folder) == 2:
+            tops_above[folder[1]].add(folder[0])
+    shared = any(len(tops) > 1 for tops in tops_above.values())
+    # Loose images beside the class folders of several domains are those domains' unlabelled ones.
+    if depth > 2 or (len(by_depth) > 1 and not shared):
+        paths = " and ".join(list(by_depth.values())[:2])
+        raise UserError(f"cannot tell what the folders in {where} mean, as in {paths}. {_LAYOUTS}")
+    if depth == 2 and not shared and not literal and 1 < len(set().union(*tops_above.values())) < len(tops_above):
+        top, below = next(folder for folder in examples if len(folder) == 2)
+        raise UserError(
+            f"cannot tell what the folders in {where} mean, since no two of the top ones share a subfolder's name. "
+            f"Either {top} is a domain and {below} a class, or {top} is a class with folders inside. Set the layout "
+            '(data.layout, --layout) to "domain/class" or to "class", or to "flat" for no labels.'
+        )
+    return ("flat", "class", "domain/class")[depth]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 5 else [*names[:4], "..."])

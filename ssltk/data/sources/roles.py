@@ -1,0 +1,152 @@
+"""Decide what each column of a table is for, and read its rows accordingly."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ssltk.data.records import Record, clean_name
+from ssltk.data.sources import columns, splits
+from ssltk.data.sources.finding import as_path
+from ssltk.data.sources.labels import normalised
+from ssltk.data.sources.parts import Options
+from ssltk.data.sources.rows import NoHeader, Table
+from ssltk.errors import UserError, nearest
+
+_YES, _NO = ("1", "true"), ("0", "false", None)
+_TRIED_ROWS = 20
+
+
+class NoLabels(UserError):
+    """The table has more than paths, but none of it is known to be a label."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    record: Record
+    """Its key is the path as the table gives it."""
+    split: str | None = None
+
+
+def interpret(table: Table, options: Options, is_image: Callable[[str], bool]) -> tuple[list[Row], list[str]]:
+    """The rows, and notes on the columns."""
+    found = _literal_roles(table, options) if options.literal else _roles(table, options, is_image)
+    classes: list[int] = []
+    if not found.keys() & {"label", "labels"} and not options.literal and "label" not in options.columns:
+        classes = _class_columns(table, found)
+        if not classes and "domain" not in found:
+            _take_the_only_label(table, found, options)
+    marked = [[table.header[at] for at in classes if _flag(cells[at]) in _YES] for _, cells in table.rows]
+    several = any(len(names) > 1 for names in marked)
+    rows = []
+    for (line, cells), names in zip(table.rows, marked, strict=True):
+        by_role = {role: cells[position] for role, position in found.items()}
+        if by_role["path"] in (None, ""):
+            raise UserError(f"{table.name}, line {line}: the row has no path. Fill it in, or delete the row.")
+        if any("\n" in cell for cell in by_role.values() if isinstance(cell, str)):
+            raise UserError(
+                f"{table.name}, line {line}: a name runs over several lines. "
+                "Keep line breaks out of names, and close every quote."
+            )
+        if classes:
+            by_role["label"] = names if several else next(iter(names), None)
+        record = columns.record_of(as_path(by_role["path"]), b"", by_role)
+        split = splits.name_in(by_role["split"]) if "split" in by_role else None
+        rows.append(Row(line, _as_format_1(record) if options.literal else record, split))
+    notes = [f"a column for each of {len(classes):,} classes"] if classes else []
+    return rows, table.notes + notes + columns.describe(table.header, found, classes)
+
+
+def _roles(table: Table, options: Options, is_image: Callable[[str], bool]) -> dict[str, int]:
+    named = dict(options.columns)
+    if "path" not in named:
+        usual = columns.candidates("path", table.header)
+        spoken_for = {columns.position_of(table.name, table.header, name) for name in named.values() if name != ""}
+        possible = [at for at in dict.fromkeys([*usual, *range(len(table.header))]) if at not in spoken_for]
+        tried = [cells for _, cells in table.rows[:_TRIED_ROWS]]
+        # Row numbers may happen to be the names of files too, so whole names come first.
+        working = [at for at in possible if any(isinstance(row[at], str | int) and is_image(str(row[at])) for row in tried)]
+        working.sort(key=lambda at: all(str(row[at]).isdecimal() for row in tried))
+        if not working and not usual:
+            working = [at for at in possible if any(re.search(r"\.[a-zA-Z]{3,4}$", str(row[at])) for row in tried)]
+        if not working and not usual:
+            raise NoHeader(
+                f"{table.name} has no column named 'path', and none of {', '.join(table.header)} names images. "
+                'Name it, as in data.columns = {path = "scan"}, and the images\' folder in data.root.'
+            )
+        named["path"] = (working or usual)[0]
+    return columns.assign(table.name, table.header, named)
+
+
+def _literal_roles(table: Table, options: Options) -> dict[str, int]:
+    header = [name.lower() for name in table.header]
+    named = {role: role if role in header else "" for role in ("label", "labels", "difficult", "domain")}
+    return columns.assign(table.name, header, {"path": "path", "split": "", **named, **options.columns})
+
+
+def _as_format_1(record: Record) -> Record:
+    """Even word for word, a column of whole numbers with gaps is often saved as 1.0, 2.0."""
+
+    def whole(name: str) -> str:
+        return re.sub(r"^(\d+)[.,]0+$", r"\1", name)
+
+    return replace(
+        record,
+        label=record.label and whole(record.label),
+        domain=record.domain and whole(record.domain),
+        labels=record.labels and tuple(dict.fromkeys(map(whole, record.labels))),
+        difficult=tuple(dict.fromkeys(map(whole, record.difficult))),
+    )
+
+
+def _class_columns(table: Table, found: dict[str, int]) -> list[int]:
+    """The columns of 0 and 1, if they are all that is left or if each row marks exactly one of them."""
+    left = _unused(table, found)
+    flags = [at for at in left if all(_flag(cells[at]) in _YES + _NO for _, cells in table.rows)]
+    flags = [at for at in flags if any(_flag(cells[at]) for _, cells in table.rows)]
+    if len(flags) < 2:
+        return []
+    one_hot = all(sum(_flag(cells[at]) in _YES for at in flags) == 1 for _, cells in table.rows)
+    return flags if one_hot or flags == left else []
+
+
+def _take_the_only_label(table: Table, found: dict[str, int], options: Options) -> None:
+    """A list without a header has its label beside the path. Any other guess could make a caption or an age one."""
+    left = _unused(table, found)
+    if not left or options.layout == "flat" or "path" in options.columns:
+        return
+    if not table.has_header:
+        words = [at for at in left if not _is_numeric(table, at)]
+        if len(left) == 1 or len(words) == 1:
+            found["label"] = (words or left)[0]
+            return
+    names = [table.header[at] for at in left]
+    guesses = [guess for name in names if (guess := nearest(name.lower(), ("label", "labels", "domain")))]
+    if "split" in found and not guesses:
+        return
+    example = f'"{names[0]}"' if table.has_header else names[0]
+    raise NoLabels(
+        f"cannot tell which column of {table.name} is the label: it has {', '.join(names[:12])}."
+        + (f" Did you mean '{guesses[0]}'?" if guesses else "")
+        + f' Name it, as in data.columns = {{label = {example}}}, or set label = "" for none.'
+    )
+
+
+def _unused(table: Table, found: dict[str, int]) -> Sequence[int]:
+    """Without the empty columns, and the one in which pandas numbers the rows."""
+    return [
+        at
+        for at, name in enumerate(table.header)
+        if at not in found.values()
+        and name not in ("", "Unnamed: 0")
+        and any(cells[at] not in (None, "") for _, cells in table.rows)
+    ]
+
+
+def _is_numeric(table: Table, position: int) -> bool:
+    return all(re.fullmatch(r"[-+\d.,eE]*", str(cells[position])) for _, cells in table.rows)
+
+
+def _flag(cell: object) -> str | None:
+    name = clean_name(cell)
+    return name and normalised(name)
