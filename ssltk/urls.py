@@ -10,7 +10,7 @@ _HARMLESS = {
 }
 # People paste passwords with "/", "#" and "@" unquoted. What follows a colon is one, unless it is a port.
 _USER = re.compile(r'(?<=://)(?:[^\s"/:\[]*:(?!\d*(?:[/?#\s"]|$)|\d+[\',])(?:(?!://)[^\s"])*|[^\s"/?#]*)@')
-_QUERY = re.compile(r"""(://[^\s"?]*)\?((?:[^\s"<>#]*[^\s"<>#'.,:;)\]])?)""")
+_QUERY = re.compile(r"""(://[^\s"?]*)\?((?:(?:(?!',)[^\s"<>#])*[^\s"<>#'.,:;)\]])?)""")
 _FRAGMENT = re.compile(r"""(://[^\s"#]*)#[^\s"<>=]*=[^\s"<>']*""")
 
 

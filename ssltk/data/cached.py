@@ -90,7 +90,7 @@ class CachedFeed:
 
     def _checksum_of_format_1(self) -> int:
         checksum = 0
-        for record in self.source._with_all_labels.records():
+        for record in self.source.with_all_labels.records():
             if record.name not in self.skipped.reasons:
                 content = record.content.read_bytes() if isinstance(record.content, Path) else bytes(record.content)
                 checksum = zlib.crc32(content + ascii((record.label, record.domain)).encode(), checksum)

@@ -1,3 +1,4 @@
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk import UserError
-from ssltk.data.sources.folders import label_by_path
-from ssltk.data.sources import open_source
+from ssltk.data.sources import layouts, open_source
 
 NAME = st.text("abé犬 .[]#1", min_size=1, max_size=4).map(lambda text: f"x{text}y")
 
@@ -22,16 +22,19 @@ def read(spec="set", layout="auto"):
     return [(record.key, record.domain, record.label) for record in open_source(spec, layout).records()]
 
 
-@given(st.lists(st.tuples(NAME, NAME, NAME), min_size=1, max_size=5))
-def test_classes_and_domains_come_from_the_path(triples):
-    def names(layout, *order):
-        paths = ["/".join(triple[index] for index in order) for triple in triples]
-        return [(record.domain, record.label) for record in label_by_path(Path(), paths, layout)]
+@given(*[st.sets(NAME, min_size=1, max_size=3)] * 2)
+def test_classes_and_domains_come_from_the_path(domains, classes):
+    pairs = list(product(domains, classes))
 
-    assert names("auto", 0, 1, 2) == names("class/domain", 1, 0, 2) == [(domain, label) for domain, label, _ in triples]
-    assert names("auto", 1, 2) == names("class", 1, 0, 2) == [(None, label) for _, label, _ in triples]
-    assert names("domain", 0, 2) == [(domain, None) for domain, _, _ in triples]
-    assert names("auto", 2) == names("flat", 0, 1, 2) == [(None, None)] * len(triples)
+    def names(layout, pattern):
+        paths = [pattern.format(domain=domain, label=label) for domain, label in pairs]
+        found = layouts.interpret("set", paths, layout, literal=False).names
+        return [tuple(map(found[layouts.folder_of(path)].get, ("domain", "class"))) for path in paths]
+
+    assert names("auto", "{domain}/{label}/1.png") == names("class/domain", "{label}/{domain}/1.png") == pairs
+    assert names("auto", "{label}/1.png") == names("class", "{label}/{domain}/1.png") == [(None, x) for _, x in pairs]
+    assert names("domain", "{domain}/1.png") == [(domain, None) for domain, _ in pairs]
+    assert names("auto", "1.png") == names("flat", "{domain}/{label}/1.png") == [(None, None)] * len(pairs)
 
 
 def test_odd_names_are_read_litter_is_ignored_and_other_types_are_counted():
@@ -77,3 +80,110 @@ def test_a_folder_of_both_images_and_shards_is_refused():
     with pytest.raises(UserError, match="both images"):
         read()
     assert read("set/*.tar") == [("a", None, None)]
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["n01/images/1.png", "n02/images/2.png"], ["n01", "n02"]),
+        (["images/cat/1.png", "images/dog/2.png"], ["cat", "dog"]),
+        (["train/cat/1.png", "train/dog/2.png"], ["cat", "dog"]),
+        (["train2017/1.png"], [None]),
+        (["images_001/images/1.png", "images_002/images/2.png"], [None, None]),
+        (["HAM_images_part_1/1.png", "HAM_images_part_2/2.png"], [None, None]),
+        (["00000/1.png", "00000_stats.json", "00001/2.png", "00001_stats.json"], [None, None]),
+        (["00000/1.png", "00001/2.png"], ["0", "1"]),
+        (["bus/1.png", "test_tube/2.png", "train/3.png"], ["bus", "test_tube", "train"]),
+        (["bullet_train/1.png", "freight_train/2.png"], ["bullet_train", "freight_train"]),
+        (["invalid/1.png", "valid/2.png"], ["invalid", "valid"]),
+        (["cat_images/1.png", "dog_images/2.png"], ["cat_images", "dog_images"]),
+        (["cat/1.png", "unlabeled/2.png"], ["cat", None]),
+        (["benign/1.png", "benign/1_mask.png", "normal/face_mask.png"], ["benign", "normal"]),
+    ],
+)
+def test_only_folders_that_are_classes_become_labels(names, labels):
+    lay_out(*[name for name in names if name.endswith(".png")])
+    for name in names:
+        Path("set", name).touch()
+    assert [(domain, label) for _, domain, label in read()] == [(None, label) for label in labels]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train2017/1.png", "val2017/2.png"], "splits train2017, val2017"),
+        (["seg_train/a/1.png", "seg_test/a/2.png", "seg_pred/3.png"], "splits seg_test, seg_train"),
+        (["Train Images/1.png", "TestSet/2.png"], "holds the splits"),
+        (["cat/train/1.png", "cat/test/2.png"], "set/cat holds the splits"),
+        (["images/1.png", "masks/1.png"], "images and their annotations.*set/images"),
+        (["ill/p1/1.png", "ill/p2/1.png", "well/p3/1.png"], "ill is a domain and p1 a class, or ill is a class"),
+    ],
+)
+def test_splits_annotations_and_two_readings_are_asked_about(names, message):
+    lay_out(*names)
+    with pytest.raises(UserError, match=message):
+        read()
+
+
+def test_a_split_is_named_after_a_hash_at_any_depth():
+    lay_out("cat/train/1.png", "cat/valid/2.png", "dog/train/3.png", "dog/valid/4.png")
+    assert read("set#val") == [("cat/valid/2.png", None, "cat"), ("dog/valid/4.png", None, "dog")]
+    with pytest.raises(UserError, match="unknown split 'trian'. Did you mean 'train'"):
+        read("set#trian")
+    with pytest.raises(UserError, match="has no splits"):
+        read("set/cat/train#train")
+
+
+def test_loose_images_beside_each_domains_classes_have_no_label():
+    lay_out("a/cat/1.png", "a/2.png", "b/cat/3.png")
+    assert read() == [("a/2.png", "a", None), ("a/cat/1.png", "a", "cat"), ("b/cat/3.png", "b", "cat")]
+
+
+def test_a_list_of_files_is_labelled_as_their_folder_and_named_briefly():
+    names = [f"{'ab'[index % 2]}/{index}.png" for index in range(50)]
+    lay_out(*names)
+    source = open_source([f"set/{name}" for name in names])
+    assert str(source) == "set/a/0.png + 49 more: 50 images, 2 classes (a 25, b 25)"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.csv", "file_name,label\nx/1.png,cat\n2.png,dog"),
+        ("metadata.jsonl", '{"file_name": "x/1.png", "label": "cat"}\n{"file_name": "2.png", "label": "dog"}'),
+        ("_classes.csv", "filename, cat, dog\nx/1.png, 1, 0\n2.png, 0, 1"),
+    ],
+)
+def test_a_metadata_table_labels_its_folder_and_unlisted_images_stay(name, text):
+    lay_out("train/x/1.png", "train/2.png", "train/y/3.png")
+    Path("set/train", name).write_text(text)
+    assert [label for _, _, label in read("set/train")] == [label for _, _, label in read()] == ["dog", "cat", None]
+
+
+def test_metadata_of_captions_leaves_the_labels_to_the_folders():
+    lay_out("a/1.png", "b/2.png")
+    Path("set/metadata.csv").write_text("file_name,text\na/1.png,A cat\nb/2.png,A dog")
+    assert [label for _, _, label in read()] == ["a", "b"]
+
+
+def test_metadata_keeps_its_test_rows_out_even_without_labels():
+    lay_out("1.png", "2.png")
+    Path("set/metadata.csv").write_text("file_name,label,split\n1.png,a,train\n2.png,b,test")
+    assert (read(), read("set#test")) == ([("1.png", None, "a")], [("2.png", None, "b")])
+    assert read(layout="flat") == [("1.png", None, None)]
+
+
+def test_a_link_to_itself_is_named_and_never_a_traceback():
+    lay_out("1.png")
+    Path("set/2.png").symlink_to("2.png")
+    Path("set/loop").symlink_to("loop")
+    source = open_source("set")
+    assert [record.key for record in source.records()] == ["1.png", "2.png"]
+    assert len(source.fingerprint()) == 40
+    with pytest.raises(UserError, match="set/loop is a link to loop, which leads"):
+        read("set/loop/inside")
+
+
+def test_the_same_names_in_two_folders_get_keys_that_lead_back():
+    lay_out("one/a/1.png", "two/a/1.png")
+    assert [key for key, _, _ in read(["set/one", "set/two"])] == ["one/a/1.png", "two/a/1.png"]

@@ -6,8 +6,7 @@ import pytest
 from collection import write_numbered_shards
 
 from ssltk import UserError
-from ssltk.data.sources import remote
-from ssltk.data.sources import open_source
+from ssltk.data.sources import open_source, remote
 
 
 class Flaky(BaseHTTPRequestHandler):

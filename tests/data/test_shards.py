@@ -1,4 +1,7 @@
+import json
 import pickle
+import random
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -90,6 +93,93 @@ def test_a_sample_of_a_sorted_set_is_spread_over_all_of_it():
 
 def test_the_bundled_sample_is_balanced_and_its_manifest_is_true():
     source = open_source("sample:fashion-styles/val")
-    assert set(source.census.classes.values()) == {300}
-    assert source.census.domains == {"synthetic-ink": 1000, "synthetic-outline": 1000, "synthetic-plain": 1000}
-    assert open_source("sample:fashion/val").census.classes == source.census.classes
+    assert set(source.count().classes.values()) == {300}
+    assert source.count().domains == {"synthetic-ink": 1000, "synthetic-outline": 1000, "synthetic-plain": 1000}
+    assert open_source("sample:fashion/val").count().classes == source.count().classes
+
+
+def test_a_suffix_counts_by_its_last_part_in_any_case():
+    members = {"a.png": PNG, "a.CLS": b"1", "b.input.png": PNG, "b.output.cls": b"2"}
+    members |= {"c.png": PNG, "c.meta.JSON": b'{"label": 3}', "__meta__/logo.png": PNG}
+    assert [record.label for record in read(write_tar("s.tar", members))] == ["1", "2", "3"]
+
+
+def test_masks_beside_their_images_are_left_out_and_named():
+    source = open_source(write_tar("s.tar", {"a.mask.png": PNG, "a.png": PNG, "b.rgb.png": PNG, "b.depth.png": PNG}))
+    assert [record.key for record in source.records()] == ["a", "b.rgb"]
+    assert str(source).endswith("1 .mask.png, 1 .depth.png")
+
+
+def test_labels_that_lie_apart_find_their_images():
+    members = [x for n in range(40) for x in ((f"{n}.png", numbered(n)), (f"{n}.cls", str(n % 3).encode()))]
+    random.Random(0).shuffle(members)
+    source = open_source(write_tar("s.tar", dict(members)))
+    assert {record.key: record.label for record in source.records()} == {str(n): str(n % 3) for n in range(40)}
+    assert "left out" not in str(source)
+
+
+def test_labels_that_follow_all_the_images_are_never_lost_in_silence():
+    members = {f"{n}.png": PNG for n in range(100)} | {f"{n}.cls": b"1" for n in range(100)}
+    assert {record.label for record in read(write_tar("s.tar", members))} == {"1"}
+    with pytest.raises(UserError, match="lies apart from its image.*--sort=name"):
+        read(write_tar("s.tar", members, "w:gz"))
+
+
+def test_keys_that_repeat_across_shards_begin_with_their_shard():
+    for name in "ab":
+        write_tar(f"s/{name}.tar", {"0.png": PNG, "1.png": PNG})
+    assert [record.key for record in read("s")] == ["a.tar/0", "a.tar/1", "b.tar/0", "b.tar/1"]
+
+
+def test_keys_stay_unique_when_they_repeat_only_late():
+    write_numbered_shards("s", [2] * 5)
+    write_tar("s/9.tar", {"0.png": PNG})
+    assert [record.key for record in read("s")] == [*map(str, range(10)), "s/9.tar/0"]
+
+
+def test_timms_info_gives_the_lengths_and_keeps_the_splits_apart():
+    write_numbered_shards("s", [2, 3, 4])
+    splits = {"train": (["0.tar", "1.tar"], [2, 3]), "validation": (["2.tar"], [4])}
+    info = {name: {"filenames": files, "shard_lengths": lengths} for name, (files, lengths) in splits.items()}
+    Path("s/_info.json").write_text(json.dumps({"splits": info}))
+    assert (len(read("s")), len(read("s#val")), open_source("s", split=None).length) == (5, 4, 9)
+    Path("s/1.tar").write_bytes(b"never read")
+    assert open_source("s/{0,2}.tar").length == 6
+    write_tar("s/1.tar", {"9.png": PNG})
+    with pytest.raises(UserError, match=r"1\.tar holds 1 images, where 3 were counted"):
+        read("s")
+
+
+def test_shards_named_by_split_are_not_merged():
+    write_tar("s/train-0.tar", {"a.png": PNG})
+    write_tar("s/test-0.tar", {"b.png": PNG})
+    assert [[x.key for x in open_source("s", split=split).records()] for split in ("train", "val")] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("x.bin", "of no kind that ssltk reads"), ("x.tar", "is no tar file"), ("x.h5", "Load it in Python")],
+)
+def test_a_sound_file_of_another_kind_is_not_called_cut_short(name, message):
+    Path(name).write_bytes(bytes(range(256)) * 8)
+    with pytest.raises(UserError, match=message):
+        read(name)
+
+
+def test_a_tar_of_tars_says_so():
+    inner = Path(write_tar("inner.tar", {"a.png": PNG})).read_bytes()
+    with pytest.raises(UserError, match="holds other archives, which must be unpacked"):
+        read(write_tar("s.tar", {"n01.tar": inner, "n02.tar": inner}))
+
+
+@pytest.mark.parametrize("pattern", ["a{0..99999999999}.tar", "{0..9999}/{0..9999}.tar", "{a,{0..99999999999}}.tar"])
+def test_a_brace_pattern_past_the_limit_is_refused_before_it_is_expanded(pattern):
+    with pytest.raises(UserError, match="more than 1,000,000 shards"):
+        read(pattern)
+
+
+def test_the_fingerprint_survives_a_move_and_no_change():
+    before = open_source(write_numbered_shards("s", [2, 30])).fingerprint()
+    shutil.move("s", "t")
+    assert open_source("t").fingerprint() == before
+    assert open_source(write_numbered_shards("t", [2, 3])).fingerprint() != before

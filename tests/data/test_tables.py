@@ -1,19 +1,37 @@
+import csv
+import io
+from itertools import count
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ssltk import UserError
-from ssltk.data.sources.tables import read_table
+from ssltk.data.sources import open_source
+from ssltk.recipe.settings import Data
 
 CLEAN = "path,label,domain\nimg/a.png,cat,photo\nimg/b é.png,7,sketch\n"
 
 
-def read(text):
-    Path("img").mkdir(exist_ok=True)
-    for name in ("a.png", "b é.png"):
-        Path("img", name).touch()
-    Path("t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_table(Path("t.csv"))
+def touch(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+
+
+def opened(text, name="t.csv", split="train", **options):
+    touch("img/a.png", "img/b é.png")
+    Path(name.partition("#")[0]).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return open_source(name, data=Data(**options), split=split)
+
+
+def read(text, name="t.csv", split="train", **options):
+    return list(opened(text, name, split, **options).records())
+
+
+def pairs(*arguments, **options):
+    return [(record.key, record.label) for record in read(*arguments, **options)]
 
 
 @pytest.mark.parametrize(
@@ -34,8 +52,20 @@ def read(text):
         CLEAN.replace("7", "7.0"),
         CLEAN + CLEAN,
         'domain,notes,path,label\nphoto,"x,\ny",img/a.png,cat\nsketch,,img/b é.png,7',
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r").encode("mac_roman"),
+        CLEAN.replace("path,label", "File Name,Class"),
+        CLEAN.replace("path", "scan"),
+        CLEAN.replace(".png", ""),
+        CLEAN.replace("img/", ""),
+        CLEAN.replace("img/", "").replace(".png", ""),
+        CLEAN.replace("img/a.png", "IMG/A.PNG"),
+        CLEAN.replace("7", "007"),
+        "Image list\n" + CLEAN,
+        ",id,path,label,domain\n0,0,img/a.png,cat,photo\n1,1,img/b é.png,7,sketch",
     ],
-    ids=range(15),
+    ids=count(),
 )
 def test_a_table_as_spreadsheets_save_it_equals_the_clean_one(text):
     found = [(record.key, record.label, record.domain) for record in read(text)]
@@ -50,7 +80,7 @@ def test_several_labels_and_difficult_ones():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("path", "file"), "no column named 'path'"),
+        ("scan,label\nx,cat", "no column named 'path'"),
         ("path,lable\nimg/a.png,cat", "Did you mean 'label'"),
         (CLEAN.replace("domain", "Label"), "two columns named 'label'"),
         (CLEAN + "img/a.png,dog,photo", "lines 2 and 4 say different things"),
@@ -59,10 +89,86 @@ def test_several_labels_and_difficult_ones():
         (CLEAN.replace("cat", "cat,dog"), "line 2: the row does not fit"),
         (CLEAN.replace("cat", '"cat'), "close every quote"),
         (CLEAN.replace("7", "Cat"), "both 'Cat' and 'cat'"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "CSV UTF-8"),
+        ("path,age,note\nimg/a.png,3,x", "which column.*age, note.*data.columns"),
+        ("img/a.png,cat,x\nimg/b é.png,dog,y", "data.columns = {label = 1}"),
+        ("path,label,split\nimg/a.png,a,0\nimg/b é.png,b,1", "has the splits 0, 1.*t.csv#0,1"),
     ],
-    ids=range(10),
+    ids=count(),
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(text, message):
     with pytest.raises(UserError, match=message):
         read(text)
+
+
+@given(
+    labels=st.lists(st.sampled_from(["chêne", "a b", "12", "x;y", "x,y", 'q"q', ""]), min_size=2, max_size=2),
+    delimiter=st.sampled_from(",;\t"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    case=st.sampled_from([str.lower, str.upper, str.title]),
+    title=st.sampled_from([[], [["Labels of my images"], []], [["Saved", "2027"]]]),
+)
+def test_any_way_of_saving_gives_the_same_labels(labels, delimiter, encoding, case, title):
+    text, keys = io.StringIO(), ["img/a.png", "img/b é.png"]
+    rows = [*title, [case("label"), case("path")], *zip(labels, keys, strict=True), ["", ""]]
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    assert pairs(text.getvalue().encode(encoding)) == [(key, x or None) for key, x in zip(keys, labels, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "columns"),
+    [
+        ("t.csv", "scan,dx,rater\nimg/a.png,0,x\nimg/b é.png,1,x", {"path": "scan", "label": "dx"}),
+        ("t.csv", "scan,label,dx\nimg/a.png,x,0\nimg/b é.png,x,1", {"path": 0, "label": 2}),
+        ("t.csv", "img/a.png,0\nimg/b é.png,1", {}),
+        ("t.csv", "a,0\nb é,1", {}),
+        ("t.txt", "img/a.png 0\nimg/b é.png 1", {}),
+        ("t.txt", "a.png\t5\t0\nb é.png\t6\t1", {"label": 2}),
+        ("t.csv", "image,0,1\na,1.0,0.0\nb é,0.0,1.0", {}),
+        ("t.jsonl", '{"image": "img/a.png", "label": 0}\n\n{"label": 1.0, "image": "img/b é.png"}', {}),
+    ],
+)
+def test_other_shapes_of_table(name, text, columns):
+    assert pairs(text, name, columns=columns) == [("img/a.png", "0"), ("img/b é.png", "1")]
+
+
+def test_a_list_without_a_header_takes_its_one_column_of_words():
+    source = opened("a.png\tn01\t0\t3\nb é.png\tn02\t5\t9", "t.txt")
+    assert (source.classes, "ignored columns: 2, 3" in str(source)) == (("n01", "n02"), True)
+
+
+def test_several_marked_columns_are_several_labels():
+    assert [x.labels for x in read("path,cat,dog\nimg/a.png,1,1\nimg/b é.png,0,0")] == [("cat", "dog"), ()]
+
+
+def test_test_rows_stay_out_of_training():
+    touch("img/c.png")
+    text = "path,class,split,age\nimg/a.png,x,Train,1\nimg/b é.png,y,valid,2\nimg/c.png,z,test,3"
+    source = opened(text)
+    assert (source.classes, source.has_validation_split) == (("x",), True)
+    assert "ignored columns: age; the split train, without test, valid" in str(source)
+    assert opened(text, split="val").classes == ("y",)
+    assert opened(text, split=None).classes == ("x", "y", "z")
+    assert opened(text, "t.csv#val,test").classes == ("y", "z")
+
+
+def test_ids_are_found_in_the_folder_of_the_tables_own_split():
+    touch("train_images/007.jpg", "test_images/007.jpg", "test_images/8.jpg")
+    assert pairs("id,label\n7,a", "train.csv") == [("train_images/007.jpg", "a")]
+    with pytest.raises(UserError, match=r"both in test_images and in train_images.*data\.root"):
+        read("id,label\n7,a")
+    assert pairs("id,label\n7,a", root="test_images") == [("007.jpg", "a")]
+    with pytest.raises(UserError, match="there is no file 8"):
+        read("id,label\n8,a", "train.csv")
+
+
+def test_ids_may_be_spread_over_several_folders():
+    touch("part1/x.jpg", "part2/y.jpg")
+    assert pairs("image_id,label\nx,a\ny,b") == [("part1/x.jpg", "a"), ("part2/y.jpg", "b")]
+
+
+def test_one_file_under_two_paths_is_one_image():
+    absolute = Path("img/a.png").absolute()
+    assert pairs(f"path,label\n{absolute},7\nimg/a.png,7.0") == [("img/a.png", "7")]
+    with pytest.raises(UserError, match="lines 2 and 3 say different things"):
+        read(f"path,label\n{absolute},cat\nimg/a.png,dog")

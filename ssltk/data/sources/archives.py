@@ -101,7 +101,7 @@ class CompressedFolder(Part):
 
 def open_zip(location: str, inner: str, options: Options) -> Part:
     reader = ZipReader(location)
-    members = {member.filename.replace("\\", "/"): member for member in reader.archive.infolist()}
+    members = {member.filename.replace("\\", "/").removeprefix("./"): member for member in reader.archive.infolist()}
     names = [name for name in members if not name.endswith("/") and not has_litter(name)]
     part, prefix = _label(location, names, inner, options, lambda name: reader.read(members[name]))
     part.load = _FromZip(reader, {record.key: members[prefix + record.key] for record in part.listed})
@@ -158,7 +158,7 @@ def _label(
 def _prefix(archive: str, names: list[str], inner: str) -> str:
     """The folder that was archived is no class or domain, so `inner` may be given with or without it."""
     images = [name for name in names if suffix_of(name) in decoding.SUFFIXES]
-    shared = os.path.commonprefix([layouts.folder_of(name) for name in images])
+    shared = layouts.shared_by(map(layouts.folder_of, images))
     wrappers = ["".join(f"{name}/" for name in shared[:depth]) for depth in range(len(shared) + 1)]
     if not inner:
         with_table = [x for x in wrappers if any(x + table in names for table in folders.METADATA)]

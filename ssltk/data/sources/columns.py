@@ -113,7 +113,9 @@ def by_name(value: Any, names: Sequence[str] | None) -> Any:
     return value
 
 
-def record_of(key: str, content: Content, cells: Mapping[str, Any], shard: str | None = None, path: object = None) -> Record:
+def record_of(
+    key: str, content: Content, cells: Mapping[str, Any], shard: str | None = None, path: object = None
+) -> Record:
     """A record from a row's cells, by role. A list under `label` is several labels, and a number under `labels` one."""
     label, labels = cells.get("label"), cells.get("labels")
     if isinstance(label, list | tuple):

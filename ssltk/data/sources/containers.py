@@ -86,6 +86,7 @@ def _with_indexes(sizes: Sizes, options: Options) -> list[Part]:
                 stored=entry.counts,
                 size=size or entry.size,
                 shuffled=entry.counts is not None,
+                minus_one_is_class=entry.minus_one_is_class,
                 literal=options.literal,
             )
         )

@@ -72,7 +72,7 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
         images = _without_annotations(images, left_out)
     chosen, shortened = _choose_split(tree.name, images, options)
     tabled = tables.Labelled()
-    if not options.literal and (options.layout == "auto" or options.split):
+    if not options.literal and (options.layout == "auto" or options.split or options.named_splits):
         folders = {folder[:depth] for folder in map(layouts.folder_of, shortened) for depth in range(len(folder) + 1)}
         metadata = [path for path in tree.others if is_metadata(path) and layouts.folder_of(path) in folders]
         table_options = replace(options, named_splits=()) if chosen else options
@@ -90,7 +90,9 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
         if by_table and (row := tabled.rows.get(image)):
             records.append(replace(row, key=record.key, content=record.content, shard=record.shard))
         else:
-            records.append(Record(record.key, record.content, names.get("class"), names.get("domain"), shard=record.shard))
+            records.append(
+                Record(record.key, record.content, names.get("class"), names.get("domain"), shard=record.shard)
+            )
     left_out.update(_type_of(path) for path in tree.others if not (by_table and path in tabled.files))
     notes = meanings.notes + tabled.notes if by_table else meanings.notes
     if not by_table and options.layout == "auto" and (unused := _label_tables(tree.others)):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ssltk.data.records import clean_name
 from ssltk.data.sources import splits
@@ -29,6 +30,12 @@ class Meanings:
 
 def folder_of(path: str) -> Folder:
     return tuple(path.split("/")[:-1])
+
+
+def shared_by(folders: Iterable[Folder]) -> Folder:
+    """The deepest folder that holds them all."""
+    levels = takewhile(lambda names: len(set(names)) == 1, zip(*set(folders), strict=False))
+    return tuple(names[0] for names in levels)
 
 
 def interpret(where: str, images: Iterable[str], layout: str, literal: bool, buckets: Collection[str] = ()) -> Meanings:

@@ -27,6 +27,7 @@ class Entry:
     counts: Counts | None = None
     size: int | None = None
     split: str | None = None
+    minus_one_is_class: bool = False
 
 
 def write_manifest(folder: Path, shards: Sequence[Part]) -> None:
@@ -35,7 +36,9 @@ def write_manifest(folder: Path, shards: Sequence[Part]) -> None:
         {"name": Path(shard.location).name, "bytes": shard.size, **_as_json(each)}
         for shard, each in zip(shards, counts, strict=True)
     ]
-    files.write_json(folder / NAME, {"ssltk_shards": FORMAT, **_as_json(Counts.total(counts)), "shards": entries})
+    # Where -1 meant no label, packing has dropped it.
+    facts = {"ssltk_shards": FORMAT, "minus_one": "class", **_as_json(Counts.total(counts))}
+    files.write_json(folder / NAME, {**facts, "shards": entries})
 
 
 def read_index(folder: str, query: str = "", literal: bool = False) -> dict[str, Entry]:
@@ -74,7 +77,9 @@ def _parse_own(manifest: dict, name: str) -> dict[str, Entry]:
     for entry in manifest["shards"]:
         count, classes = entry["count"], Counter(entry["classes"])
         labelled = entry.get("labelled", min(count, classes.total()))
-        found[entry["name"]] = Entry(count, Counts(count, classes, Counter(entry["domains"]), labelled), entry["bytes"])
+        counts = Counts(count, classes, Counter(entry["domains"]), labelled)
+        is_class = "-1" in classes and manifest.get("minus_one") == "class"
+        found[entry["name"]] = Entry(count, counts, entry["bytes"], minus_one_is_class=is_class)
     return found
 
 

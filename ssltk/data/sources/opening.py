@@ -4,7 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -14,7 +14,20 @@ from typing import Any
 from ssltk import urls
 from ssltk.data import decoding
 from ssltk.data.records import Counts, Record, clean_name
-from ssltk.data.sources import archives, arrays, containers, folders, manifest, objects, parquet, patterns, remote, sample, tables
+from ssltk.data.sources import (
+    archives,
+    arrays,
+    containers,
+    folders,
+    layouts,
+    manifest,
+    objects,
+    parquet,
+    patterns,
+    remote,
+    sample,
+    tables,
+)
 from ssltk.data.sources.filenames import has_litter, is_parquet, is_tar, suffix_of
 from ssltk.data.sources.labels import Naming
 from ssltk.data.sources.parts import Files, Options, Part
@@ -36,7 +49,9 @@ _PARTS_COMPARED = 3
 def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split: str | None = "train") -> Source:
     """`split` is what to take of a source that has splits of its own: "train", "val", or None for all."""
     data = data or Data()
-    options = Options(layout, split, columns=data.columns, root=data.root, literal=data.literal)
+    options = Options(
+        layout, split, columns=data.columns, root=data.root, literal=getattr(data, "literal", False)
+    )  # TRANSITION
     parts: list[Part] = []
     names = []
     for domain, given in (spec if objects.is_table_of_domains(spec) else {None: spec}).items():
@@ -45,7 +60,9 @@ def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split
             part.domain = clean_name(domain)
         parts += found
         names.append(str(domain) if domain else name)
-    naming = Naming(data.literal, data.minus_one, partial(_stored_labels, parts))
+    naming = Naming(options.literal, data.minus_one, partial(_stored_labels, parts))
+    if data.minus_one == "auto" and any(part.minus_one_is_class for part in parts):
+        naming.minus_one = "class"
     for part in parts:
         part.naming = naming
     _keep_keys_apart(parts)
@@ -77,7 +94,9 @@ def _open_place(place: str, options: Options) -> list[Part]:
     if place.startswith("sample:"):
         folder, styled = sample.locate(place)
         plain = _open_folder(folder, options)
-        return [Files(location=place, listed=sample.in_three_styles(Source(place, plain).records()))] if styled else plain
+        return (
+            [Files(location=place, listed=sample.in_three_styles(Source(place, plain).records()))] if styled else plain
+        )
     place, named_splits = patterns.without_splits(place)
     options = replace(options, named_splits=named_splits)
     place, inner = patterns.without_inner_folder(place)
@@ -193,7 +212,7 @@ def _keep_keys_apart(parts: Sequence[Part]) -> None:
         return
     places = [remote.split_query(part.name)[0].partition("://") for part in parts]
     paths = [address if scheme_end else os.path.abspath(path) for path, scheme_end, address in places]
-    shared = len(os.path.commonprefix([Path(path).parts[:-1] for path in paths]))
+    shared = len(layouts.shared_by(Path(path).parts[:-1] for path in paths))
     names = [Path(*Path(path).parts[shared:]).as_posix() for path in paths]
     taken = Counter(names)
     for number, (part, name) in enumerate(zip(parts, names, strict=True)):
@@ -212,7 +231,8 @@ def _share_keys(parts: Sequence[Part]) -> bool:
             looked_at[folder] += 1
             if looked_at[folder] > (1 if part.shuffled else _PARTS_COMPARED) or len(looked_at) > PEEK:
                 continue
-            with closing(part.read_labels()) as records:
+            keys = set()
+            with suppress(UserError), closing(part.read_labels()) as records:  # A bad one is named when it is needed.
                 keys = {part.key_prefix + record.key for record in islice(records, PEEK)}
         if not seen.isdisjoint(keys):
             return True

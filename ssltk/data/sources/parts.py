@@ -50,6 +50,8 @@ class Part(ABC):
     left_out: Counter[str] = field(default_factory=Counter)
     """The files that were passed over, by type."""
     other_splits: tuple[str, ...] = ()
+    minus_one_is_class: bool = False
+    """Whether that was settled when it was packed."""
 
     # What the source that it belongs to makes of it.
     domain: str | None = None

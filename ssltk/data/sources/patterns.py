@@ -4,6 +4,7 @@ import glob
 import operator
 import os
 import re
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from braceexpand import braceexpand
 from ssltk import urls
 from ssltk.data.sources import remote
 from ssltk.data.sources.filenames import is_litter, is_tar, suffix_of
-from ssltk.errors import UserError, nearest
+from ssltk.errors import UserError
 
 MAX_SHARDS = 1_000_000
 
@@ -75,6 +76,6 @@ def _matches(pattern: str) -> list[Path]:
     found = sorted(glob.glob(str(rest), root_dir=root, recursive=True))
     if not found:
         siblings = sorted(os.listdir(root)) if root.is_dir() and not glob.has_magic(str(rest)) else []
-        guess = nearest(rest.parts[0], siblings)
-        raise UserError(f"there is nothing at {pattern}." + (f" Did you mean '{guess}'?" if guess else ""))
+        guess = get_close_matches(rest.parts[0], siblings, n=1)
+        raise UserError(f"there is nothing at {pattern}." + (f" Did you mean '{guess[0]}'?" if guess else ""))
     return [root / name for name in found if not is_litter(os.path.basename(name))]

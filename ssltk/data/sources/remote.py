@@ -113,6 +113,7 @@ class _Download(io.RawIOBase):
         self.url, self.filesystem = url, filesystem(url)
         self.offset = self.stream_offset = 0
         self.total: int | None = None
+        self.ignores_ranges = False
 
     def readable(self) -> bool:
         return True
@@ -144,7 +145,8 @@ class _Download(io.RawIOBase):
         super().close()
 
     def _read(self, count: int) -> bytes:
-        if self.stream is None or not 0 <= self.offset - self.stream_offset <= _CHUNK_BYTES:
+        ahead = self.offset - self.stream_offset
+        if self.stream is None or ahead < 0 or (ahead > _CHUNK_BYTES and not self.ignores_ranges):
             self._connect()
         while self.stream_offset < self.offset:  # A short way ahead, or a server that ignores ranges.
             if not (skipped := self.stream.read(min(self.offset - self.stream_offset, _CHUNK_BYTES))):
@@ -164,6 +166,7 @@ class _Download(io.RawIOBase):
             self.stream = self.filesystem.open(address, "rb", block_size=0, size=1, headers=headers)
             response = self.stream.r
             self.stream_offset = self.offset if response.status == 206 else 0
+            self.ignores_ranges = self.stream_offset != self.offset
             is_whole = response.status != 206 and "Content-Encoding" not in response.headers
             total = response.content_length if is_whole else None
         else:

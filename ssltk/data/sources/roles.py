@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 from ssltk.data.records import Record, clean_name
 from ssltk.data.sources import columns, splits
@@ -10,7 +11,7 @@ from ssltk.data.sources.finding import as_path
 from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Options
 from ssltk.data.sources.rows import NoHeader, Table
-from ssltk.errors import UserError, nearest
+from ssltk.errors import UserError
 
 _YES, _NO = ("1", "true"), ("0", "false", None)
 _TRIED_ROWS = 20
@@ -28,7 +29,7 @@ class Row:
     split: str | None = None
 
 
-def interpret(table: Table, options: Options, is_image: Callable[[str], bool]) -> tuple[list[Row], list[str]]:
+def interpret(table: Table, options: Options, is_image: Callable[[str], object]) -> tuple[list[Row], list[str]]:
     """The rows, and notes on the columns."""
     found = _literal_roles(table, options) if options.literal else _roles(table, options, is_image)
     classes: list[int] = []
@@ -57,7 +58,7 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], bool]) -
     return rows, table.notes + notes + columns.describe(table.header, found, classes)
 
 
-def _roles(table: Table, options: Options, is_image: Callable[[str], bool]) -> dict[str, int]:
+def _roles(table: Table, options: Options, is_image: Callable[[str], object]) -> dict[str, int]:
     named = dict(options.columns)
     if "path" not in named:
         usual = columns.candidates("path", table.header)
@@ -65,7 +66,9 @@ def _roles(table: Table, options: Options, is_image: Callable[[str], bool]) -> d
         possible = [at for at in dict.fromkeys([*usual, *range(len(table.header))]) if at not in spoken_for]
         tried = [cells for _, cells in table.rows[:_TRIED_ROWS]]
         # Row numbers may happen to be the names of files too, so whole names come first.
-        working = [at for at in possible if any(isinstance(row[at], str | int) and is_image(str(row[at])) for row in tried)]
+        working = [
+            at for at in possible if any(isinstance(row[at], str | int) and is_image(str(row[at])) for row in tried)
+        ]
         working.sort(key=lambda at: all(str(row[at]).isdecimal() for row in tried))
         if not working and not usual:
             working = [at for at in possible if any(re.search(r"\.[a-zA-Z]{3,4}$", str(row[at])) for row in tried)]
@@ -121,7 +124,7 @@ def _take_the_only_label(table: Table, found: dict[str, int], options: Options) 
             found["label"] = (words or left)[0]
             return
     names = [table.header[at] for at in left]
-    guesses = [guess for name in names if (guess := nearest(name.lower(), ("label", "labels", "domain")))]
+    guesses = [guess for name in names for guess in get_close_matches(name.lower(), ("label", "domain"), n=1)]
     if "split" in found and not guesses:
         return
     example = f'"{names[0]}"' if table.has_header else names[0]

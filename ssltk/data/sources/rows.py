@@ -32,7 +32,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
 
 
-def read_rows(name: str, content: bytes, named: Mapping[str, str | int], is_image: Callable[[str], bool]) -> Table:
+def read_rows(name: str, content: bytes, named: Mapping[str, str | int], is_image: Callable[[str], object]) -> Table:
     """`is_image` tells whether a cell without an extension names an image, which a header's cell does not."""
     if is_parquet(name):
         from ssltk.data.sources.parquet import rows_of
@@ -73,7 +73,7 @@ def _from_objects(name: str, rows: list[tuple[int, dict[str, Any]]]) -> Table:
     return Table(name, header, [(line, [row.get(key) for key in header]) for line, row in rows])
 
 
-def _from_delimited(name: str, text: str, named: Mapping[str, str | int], is_image: Callable[[str], bool]) -> Table:
+def _from_delimited(name: str, text: str, named: Mapping[str, str | int], is_image: Callable[[str], object]) -> Table:
     delimiter, skipped, header = _find_start(name, text, named, is_image)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     rows, repeated = [], header and [cell.lower() for cell in header]
@@ -98,7 +98,7 @@ def _from_delimited(name: str, text: str, named: Mapping[str, str | int], is_ima
 
 
 def _find_start(
-    name: str, text: str, named: Mapping[str, str | int], is_image: Callable[[str], bool]
+    name: str, text: str, named: Mapping[str, str | int], is_image: Callable[[str], object]
 ) -> tuple[str, int, list[str] | None]:
     """The delimiter, the number of rows above the first image's, and the header if there is one."""
     tops = {}

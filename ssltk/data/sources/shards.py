@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 
 from ssltk.data import decoding
-from ssltk.data.records import Record, clean_name
+from ssltk.data.records import Record
 from ssltk.data.sources import columns, remote, tars
 from ssltk.data.sources.filenames import is_annotation, is_tar, suffix_of
 from ssltk.data.sources.parts import Part, Records
@@ -44,7 +44,7 @@ class Shard(Part):
         apart: dict[str, Sample] = {}
         with closing(self._samples(with_images)) as samples:
             start = list(islice(samples, _PEEK))
-            if not self.literal and any(_has_label(sample) and not _images_in(sample) for _, sample in start):
+            if not self.literal and self._may_lie_apart([sample for _, sample in start]):
                 apart = self._all_sidecars()
             for key, sample in chain(start, samples):
                 images = _images_in(sample)
@@ -86,6 +86,12 @@ class Shard(Part):
         if sample:
             yield key, sample
 
+    def _may_lie_apart(self, start: list[Sample]) -> bool:
+        """A label without an image shows it. So may a tar that ends in labels, as one of `*.jpg *.cls` does."""
+        if any(_has_label(sample) for sample in start):
+            return any(_has_label(sample) and not _images_in(sample) for sample in start)
+        return suffix_of(tars.last_name(self.location)) == "cls"
+
     def _all_sidecars(self) -> dict[str, Sample]:
         """For a tar that was made in a folder's own order, where a label may be anywhere."""
         found: dict[str, Sample] = {}
@@ -104,7 +110,7 @@ class Shard(Part):
                 facts["label"] = cls.decode("utf-8-sig")
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.name}: the cls or json of {name} cannot be read: {error}.") from None
-        if self.literal and facts.get("label") in (-1, "-1"):
+        if self.literal and not self.minus_one_is_class and facts.get("label") in (-1, "-1"):
             facts["label"] = None
         return columns.record_of(stem if len(images) == 1 else name, members[name], facts, self.name, facts.get("path"))
 

@@ -28,7 +28,7 @@ class Source:
     def __init__(self, name: str, parts: Sequence[Part]) -> None:
         self.name, self.parts = name, parts
         self._counts: Counts | None = None
-        self._with_all_labels = self
+        self.with_all_labels = self
 
     def records(self) -> Records:
         return _with_unique_keys(chain.from_iterable(part.records() for part in self.parts))
@@ -115,14 +115,14 @@ class Source:
         for part in parts:
             part.hide, part.stored = hide, None
         source = Source(self.name, parts)
-        source._with_all_labels = self
+        source.with_all_labels = self
         if self.counted:
             source.count()
         return source
 
     def fingerprint(self) -> str:
         """Changes with any name, label or size, but not when the set is moved or its URLs are signed again."""
-        parts = self._with_all_labels.parts
+        parts = self.with_all_labels.parts
         unsized = [part for part in parts if part.size is None and remote.is_url(part.location)]
         asked = unsized[:: math.ceil(len(unsized) / _SIZES_ASKED) or 1]  # Each size costs a request.
         sizes = remote.sizes_of([part.location for part in asked])
@@ -131,7 +131,7 @@ class Source:
     def fingerprint_of_format_1(self) -> str:
         """What a checkpoint of format 1 holds for the same data, when that is read with `data.literal`."""
         facts: list[Iterable[object]] = []
-        for part in self._with_all_labels.parts:
+        for part in self.with_all_labels.parts:
             size = part.size if part.shuffled or not remote.is_url(part.location) else None
             facts.append(
                 part.identity() if part.random_access else [(os.path.basename(part.location), size, part.domain)]

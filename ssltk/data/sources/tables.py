@@ -2,14 +2,13 @@
 
 import os
 import posixpath
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unicodedata import normalize
 
-from ssltk.data.records import Record, clean_name
+from ssltk.data.records import Record
 from ssltk.data.sources import arrays, finding, splits
 from ssltk.data.sources.filenames import suffix_of
 from ssltk.data.sources.labels import normalised
@@ -81,13 +80,9 @@ def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str]
     labelled, names = Labelled(), finding.Names(images)
     for path, content in tables.items():
         name, folder = f"{where}/{path}", posixpath.dirname(path)
-
-        def find(cell: str, folder: str = folder) -> list[str]:
-            return names.find(finding.as_path(posixpath.join(folder, cell)))
-
-        is_image: Callable[[str], bool] = lambda cell: bool(find(cell))  # noqa: B023, E731
+        find = partial(_find_from, folder, names)
         try:
-            rows, notes = interpret(read_rows(name, content, options.columns, is_image), options, is_image)
+            rows, notes = interpret(read_rows(name, content, options.columns, find), options, find)
         except (NoHeader, NoLabels):
             continue
         matches = [find(row.record.key) for row in rows]
@@ -102,6 +97,10 @@ def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str]
         labelled.notes += [f"labels from {posixpath.basename(path)}", *notes]
     _refuse_two_spellings(where, list(labelled.rows.values()), literal=False)
     return labelled
+
+
+def _find_from(folder: str, names: finding.Names, cell: str) -> list[str]:
+    return names.find(finding.as_path(posixpath.join(folder, cell)))
 
 
 def _choose_split(name: str, rows: Sequence[Row], options: Options) -> splits.Chosen | None:

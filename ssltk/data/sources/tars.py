@@ -4,9 +4,12 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import tarfile
 import zlib
 from collections.abc import Callable, Generator
+from contextlib import suppress
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 from ssltk import urls
@@ -54,6 +57,19 @@ def members(location: str, wanted: Callable[[str], bool]) -> Generator[Member, N
         if not started and "truncated" not in reason and "empty" not in reason and not isinstance(error, EOFError):
             raise UserError(f"{name} is no tar file, although it is named like one ({reason}).") from None
         raise UserError(f"{name} is cut short or damaged ({reason}). Copy it again.") from None
+
+
+def last_name(location: str) -> str:
+    """The name of the last member of a plain tar on disk, if that member is small."""
+    if remote.is_url(location):
+        return ""
+    with remote.open_bytes(location) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) // tarfile.BLOCKSIZE - 32, 0) * tarfile.BLOCKSIZE)
+        blocks = list(iter(partial(file.read, tarfile.BLOCKSIZE), b""))
+    for block in reversed(blocks):
+        with suppress(tarfile.HeaderError):
+            return tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape").name
+    return ""
 
 
 def _decompressed(file: io.BufferedReader) -> IO[bytes]:
