@@ -128,7 +128,7 @@ def test_splits_annotations_and_two_readings_are_asked_about(names, message):
 def test_a_split_is_named_after_a_hash_at_any_depth():
     lay_out("cat/train/1.png", "cat/valid/2.png", "dog/train/3.png", "dog/valid/4.png")
     assert read("set#val") == [("cat/valid/2.png", None, "cat"), ("dog/valid/4.png", None, "dog")]
-    with pytest.raises(UserError, match="unknown split 'trian'. Did you mean 'train'"):
+    with pytest.raises(UserError, match=r"unknown split 'trian'\. Did you mean 'train'"):
         read("set#trian")
     with pytest.raises(UserError, match="has no splits"):
         read("set/cat/train#train")

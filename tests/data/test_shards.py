@@ -121,7 +121,7 @@ def test_labels_that_lie_apart_find_their_images():
 def test_labels_that_follow_all_the_images_are_never_lost_in_silence():
     members = {f"{n}.png": PNG for n in range(100)} | {f"{n}.cls": b"1" for n in range(100)}
     assert {record.label for record in read(write_tar("s.tar", members))} == {"1"}
-    with pytest.raises(UserError, match="lies apart from its image.*--sort=name"):
+    with pytest.raises(UserError, match=r"lies apart from its image.*--sort=name"):
         read(write_tar("s.tar", members, "w:gz"))
 
 

@@ -1,7 +1,7 @@
 """Decide what each column of a table is for, and read its rows accordingly."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -10,7 +10,7 @@ from ssltk.data.sources import columns, splits
 from ssltk.data.sources.finding import as_path
 from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Options
-from ssltk.data.sources.rows import NoHeader, Table
+from ssltk.data.sources.rows import NoHeader, Table, has_extension
 from ssltk.errors import UserError
 
 _YES, _NO = ("1", "true"), ("0", "false", None)
@@ -59,26 +59,28 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
 
 
 def _roles(table: Table, options: Options, is_image: Callable[[str], object]) -> dict[str, int]:
-    named = dict(options.columns)
-    if "path" not in named:
-        usual = columns.candidates("path", table.header)
-        spoken_for = {columns.position_of(table.name, table.header, name) for name in named.values() if name != ""}
-        possible = [at for at in dict.fromkeys([*usual, *range(len(table.header))]) if at not in spoken_for]
-        tried = [cells for _, cells in table.rows[:_TRIED_ROWS]]
-        # Row numbers may happen to be the names of files too, so whole names come first.
-        working = [
-            at for at in possible if any(isinstance(row[at], str | int) and is_image(str(row[at])) for row in tried)
-        ]
-        working.sort(key=lambda at: all(str(row[at]).isdecimal() for row in tried))
-        if not working and not usual:
-            working = [at for at in possible if any(re.search(r"\.[a-zA-Z]{3,4}$", str(row[at])) for row in tried)]
-        if not working and not usual:
-            raise NoHeader(
-                f"{table.name} has no column named 'path', and none of {', '.join(table.header)} names images. "
-                'Name it, as in data.columns = {path = "scan"}, and the images\' folder in data.root.'
-            )
-        named["path"] = (working or usual)[0]
-    return columns.assign(table.name, table.header, named)
+    if "path" in options.columns:
+        return columns.assign(table.name, table.header, options.columns)
+    others = columns.assign(table.name, table.header, {**options.columns, "path": ""})
+    return {"path": _path_column(table, others.values(), is_image), **others}
+
+
+def _path_column(table: Table, taken: Collection[int], is_image: Callable[[str], object]) -> int:
+    """The first that names images which exist, trying those with the usual names first."""
+    usual = [at for at in columns.candidates("path", table.header) if at not in taken]
+    free = [at for at in dict.fromkeys([*usual, *range(len(table.header))]) if at not in taken]
+    cells = {at: [str(row[at]) for _, row in table.rows[:_TRIED_ROWS]] for at in free}
+    # Row numbers may happen to be the names of files too, so they come last.
+    for at in sorted(free, key=lambda at: all(map(str.isdecimal, cells[at]))):
+        if 2 * sum(1 for cell in cells[at] if is_image(cell)) >= len(cells[at]):
+            return at
+    # The images are missing, and the message about that should name the likeliest column's.
+    if likely := [at for at in free if any(map(has_extension, cells[at]))] or usual:
+        return likely[0]
+    raise NoHeader(
+        f"{table.name} has no column named 'path', and none of {', '.join(table.header)} names images. "
+        'Name it, as in data.columns = {path = "scan"}, and the images\' folder in data.root.'
+    )
 
 
 def _literal_roles(table: Table, options: Options) -> dict[str, int]:

@@ -111,7 +111,7 @@ def _find_start(
         (delimiter, index, row)
         for delimiter, rows in tops.items()
         for index, row in enumerate(rows)
-        if usual & set(map(columns.folded, row)) and not any(map(_has_extension, row))
+        if usual & set(map(columns.folded, row)) and not any(map(has_extension, row))
     ]
     # A title such as "Image list" passes for a header when it is split at spaces, and a row of "a.jpg,image" may too.
     headers = [found for found in headers if found[0] != " "] or [x for x in headers if _rows_fit(tops[" "], x[1])]
@@ -119,7 +119,7 @@ def _find_start(
         delimiter, index, row = max(headers, key=lambda found: len(found[2]))
         if len(row) > 1 or not any(len(other) > 1 for other in tops[delimiter][index + 1 :]):
             return delimiter, index + 1, row
-    for tells in (_has_extension, is_image):
+    for tells in (has_extension, is_image):
         starts = [
             (delimiter, index)
             for delimiter, rows in tops.items()
@@ -144,11 +144,11 @@ def _rows_fit(rows: list[list[str]], header: int) -> bool:
 
 def _with_whole_path(cells: list[str]) -> list[str]:
     """In a list such as "my cat.jpg 3", the path reaches up to its extension."""
-    end = next((index for index, cell in enumerate(cells) if _has_extension(cell)), 0)
+    end = next((index for index, cell in enumerate(cells) if has_extension(cell)), 0)
     return [" ".join(cells[: end + 1]), *cells[end + 1 :]] if end and not cells[0].isdecimal() else cells
 
 
-def _has_extension(cell: str) -> bool:
+def has_extension(cell: str) -> bool:
     return suffix_of(cell) in decoding.SUFFIXES
 
 
