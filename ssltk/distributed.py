@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +31,16 @@ def alone() -> Iterator[None]:
         _alone = before
 
 
+def patient_group() -> Any:
+    """All processes, talking on the CPU. It waits for no GPU, and outlasts NCCL's ten minutes while one evaluates."""
+    return _group_beside(dist.group.WORLD)
+
+
+@lru_cache(maxsize=1)
+def _group_beside(world: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
 def on_main(action: Callable[[], Result]) -> Result:
     """Run on the main process, and give its result, or the user's mistake, to all."""
     if processes() == 1:
@@ -40,7 +52,7 @@ def on_main(action: Callable[[], Result]) -> Result:
                 outcome[0] = action()
         except UserError as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=patient_group())
     if outcome[1]:
         raise outcome[1]
     return outcome[0]

@@ -71,6 +71,7 @@ class Train:
     log_every: PositiveInt = 10
     trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
     profile: bool = False
+    noisy_teachers: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs and self.steps:

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass, replace
 
+from functools import partial
+from typing import Any
+
 import torch
+from torch import Tensor
+
+from ssltk import patches
+from ssltk.contracts.batch import Batch, View
+from ssltk.contracts.encoder import Encoder
+from ssltk.encoders.loading import load_encoder
+from ssltk.hardware import to_channels_last
+from ssltk.layers import keeping_modes
 
 from ssltk.contracts.context import Context, Inventory
-from ssltk.contracts.views import ViewGenerator
+from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
 from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError
 from ssltk.recipe.resolved import Recipe
@@ -18,16 +29,58 @@ RESERVED = ("step", "loss", "lr", "spread", "images_per_second", "data_wait", "v
 
 @dataclass
 class Method:
+    """Views, an encoder, a head and constraints."""
+
     views: ViewGenerator
     objective: Objective
     context: Context
     resolution: tuple[float, ...] = (1.0,)
 
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.views.to(device)
+        self.objective.to(device)
+        self.objective.dtype = dtype
+        to_channels_last(self.objective)
+        if device.type == "cpu":
+            patches.avoid_onednn_faults(self.objective, dtype)
 
-def assemble(recipe: Recipe, inventory: Inventory) -> Method:
+    def draw(self, batch: Batch, generator: torch.Generator, device: torch.device) -> Draws:
+        """The host's half of the views. A generator that is written as one `forward` does all its work here."""
+        if self._in_halves:
+            return self.views.draw(batch, generator)
+        return {name: vars(view) for name, view in self.views(batch.to(device), generator).items()}
+
+    def render(self, pixels: Tensor, draws: Draws) -> dict[str, View]:
+        """The device's half."""
+        if self._in_halves:
+            return self.views.render(pixels, draws)
+        return {name: View(**fields) for name, fields in draws.items()}
+
+    def not_replayable(self) -> list[str]:
+        """The recipe's keys of the components that do not say that they are."""
+        components: dict[str, Any] = {"views": self.views, "encoder": self.objective.encoder}
+        for part in self.views.modules():
+            if isinstance(part, Augmentation):
+                components[f"the augmentation {type(part).__name__}"] = part
+        components |= {term.key: term.criterion for term in self.objective.terms}
+        return [key for key, component in components.items() if not component.replayable]
+
+    @property
+    def _in_halves(self) -> bool:
+        return type(self.views).forward is ViewGenerator.forward
+
+
+def assemble(recipe: Recipe, inventory: Inventory, channels: int = 3, images: int | None = None) -> Method:
     """Each component has a seed of its own, so adding a constraint changes nobody else's starting weights."""
     seed = recipe.train.seed
-    context = Context(inventory, recipe.build_augmentation, recipe.train.batch_size)  # type: ignore[arg-type]
+    context = Context(
+        inventory,
+        recipe.build_augmentation,
+        recipe.train.batch_size,
+        channels=channels,
+        images=images,
+        load_encoder=partial(load_encoder, registry=recipe.registry),
+    )
     torch.manual_seed(derive(seed, "views"))
     views = recipe.views.build(context)
     if not getattr(views, "sizes", None):
@@ -40,7 +93,10 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
         f"{name} at {x}": reduced_side(side, x) for x in resolution if x < 1 for name, side in views.sizes.items()
     }
     encoder = recipe.encoder.build(replace(context, views=views.sizes | smaller))
-    context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size))
+    encoder.size = encoder.size or context.size
+    with keeping_modes(encoder):
+        context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size, channels))
+    _set_training(encoder)
 
     terms: list[Weighted] = []
     for name, choice in [(recipe.head.name, recipe.head), *recipe.constraints.items()]:
@@ -49,4 +105,16 @@ def assemble(recipe: Recipe, inventory: Inventory) -> Method:
         torch.manual_seed(derive(seed, choice.key))
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
         context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
-    return Method(views, Objective(encoder, terms, views.groups, len(inventory.domains)), context, resolution)
+    objective = Objective(encoder, terms, views.groups, len(inventory.domains))
+    if recipe.train.noisy_teachers:
+        objective.train()
+    return Method(views, objective, context, resolution)
+
+
+def _set_training(encoder: Encoder) -> None:
+    """Some libraries hand a model over in eval mode. Only a part that is also frozen is meant to stay so."""
+    resting = [part for part in encoder.modules() if not part.training and list(part.parameters())]
+    encoder.train()
+    for part in resting:
+        if not any(parameter.requires_grad for parameter in part.parameters()):
+            part.eval()

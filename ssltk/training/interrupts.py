@@ -14,8 +14,7 @@ from ssltk import distributed
 class Interrupts:
     def __init__(self) -> None:
         self.signal = 0
-        # A group on the CPU, so that agreeing at each step does not wait for the GPU.
-        self._group: Any = dist.new_group(backend="gloo") if distributed.processes() > 1 else None
+        self._group: Any = distributed.patient_group() if distributed.processes() > 1 else None
 
     def __enter__(self) -> Self:
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

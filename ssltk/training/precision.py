@@ -10,7 +10,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import gather_object
 
-from ssltk import console
+from ssltk import console, patches
 from ssltk.errors import UserError
 from ssltk.hardware import best_device, cpu_has_bf16
 
@@ -30,7 +30,7 @@ def choose_precision(asked: str, device_type: str) -> str:
     if device_type == "cpu" and asked == "fp16":
         console.say("note", "a CPU does not train in fp16, so this run uses fp32")
         return "fp32"
-    if device_type == "cpu" and asked == "bf16" != best:
+    if device_type == "cpu" and asked == "bf16" and best != "bf16":
         console.say("note", 'this CPU only emulates bf16, which is many times slower than train.precision = "auto"')
     return best if asked == "auto" else asked
 
@@ -40,7 +40,7 @@ def accelerating(asked: str) -> Iterator[tuple[Accelerator, str]]:
     """Yield Accelerate and the precision in use. Its state is global, and is cleared so that another run can follow."""
     cpu = best_device().type == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
     precision = choose_precision(asked, "cpu" if cpu else best_device().type)
-    forget_state()
+    patches.forget_accelerate_state()
     # Without cpu=True, each of several CPU processes takes itself for the only one.
     accelerator = Accelerator(cpu=cpu, mixed_precision="no" if precision == "fp32" else precision)
     if accelerator.num_processes != int(os.environ.get("WORLD_SIZE", accelerator.num_processes)):
@@ -52,14 +52,7 @@ def accelerating(asked: str) -> Iterator[tuple[Accelerator, str]]:
         )
     if accelerator.num_processes > 1:  # Not every launcher says how many processes share this machine's cores.
         os.environ["LOCAL_WORLD_SIZE"] = str(gather_object([platform.node()]).count(platform.node()))
-    if accelerator.device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
     try:
         yield accelerator, precision
     finally:
-        forget_state()
-
-
-def forget_state() -> None:
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+        patches.forget_accelerate_state()

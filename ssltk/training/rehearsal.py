@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Term
+from ssltk.contracts.views import on_device
+from ssltk.training.waits import watching_for_waits
 from ssltk.errors import OptionError, UserError, under
 from ssltk.made_up import made_up_batch
 from ssltk.training.assembly import Method
@@ -23,22 +27,35 @@ IMAGES = 13
 @dataclass(frozen=True)
 class Findings:
     reads_labels: bool
+    obstacles: list[str]
+    """Why the step cannot be replayed, if that was asked."""
 
 
-def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:
+def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool = False) -> Findings:
     """Also sizes the multipliers, and freezes the parameters that get no gradient, which DDP would wait for."""
     objective = method.objective
     before = {name: copy.deepcopy(value) for name, value in objective.state_dict().items() if not _is_lazy(value)}
-    domain_count = objective.domain_count
-    batch = made_up_batch(IMAGES, canvas, domain_count).to(device)
+    obstacles = [f"{key} does not say replayable = True" for key in method.not_replayable()] if for_replay else []
+
+    @contextmanager
+    def trying(key: str) -> Iterator[None]:
+        with under(key), watching_for_waits(device) if for_replay and not obstacles else nullcontext([]) as waits:
+            yield
+        if waits:
+            obstacles.append(f"{key}, or what it calls, reads a tensor's value in {waits[0]}")
+
+    batch = made_up_batch(IMAGES, canvas, objective.domain_count, channels=method.context.channels).to(device)
     with under("views"):
-        views = method.views(batch, torch.Generator().manual_seed(0))
-        _check_views(views, method, len(batch))
+        draws = on_device(method.draw(batch, torch.Generator().manual_seed(0), device), device)
+    with trying("views"):
+        views = method.render(batch.pixels, draws)
+        _check_shapes(views, method, len(batch))
     step = Step(objective, views, batch.labels, batch.domains, torch.tensor(0.5, device=device))
     losses = []
     for weighted in objective.terms:
-        with under(weighted.key):
-            losses.append(_checked(weighted, weighted(step), domain_count).loss)
+        with trying(weighted.key):
+            losses.append(_checked(weighted, weighted(step), objective.domain_count).loss)
+    _refuse_identical_views(step)
     total = torch.stack([loss.sum() for loss in losses]).sum()
     if total.requires_grad:
         total.backward()
@@ -47,17 +64,27 @@ def rehearse(method: Method, canvas: int, device: torch.device) -> Findings:
     for parameter in objective.parameters():
         if not _is_lazy(parameter):
             parameter.requires_grad_(parameter.grad is not None)
-    with torch.no_grad():
-        for weighted in objective.terms:
-            with under(weighted.key):
-                weighted.criterion.after_step(step)
+    for weighted in objective.terms:
+        with torch.no_grad(), trying(weighted.key):
+            weighted.criterion.after_step(step)
     for share in set(method.resolution) - {1}:
         _try_reduced(method, reduced(views, share), batch, share)
     objective.zero_grad()
     objective.load_state_dict(before, strict=False)
     for weighted, loss in zip(objective.terms, losses, strict=True):
         weighted.weight.fit(loss.shape)
-    return Findings(step.read_labels)
+    return Findings(step.read_labels, obstacles)
+
+
+def _refuse_identical_views(step: Step) -> None:
+    """Only views with no random choice at all count, since a rare augmentation may spare a whole small batch."""
+    if not {"x1", "x2"} <= {key.rpartition(":")[2] for key in step.cache}:
+        return
+    first, second = step.views["x1"], step.views["x2"]
+    random = any(not name.startswith("center_crop.") for name in first.parameters | second.parameters)
+    if not random and first.mask is None and second.mask is None and first.pixels.equal(second.pixels):
+        problem = "x1 and x2 are the same image, so comparing them teaches nothing. Add an augmentation such as crop."
+        raise OptionError("views.augmentations", problem)
 
 
 @torch.no_grad()
@@ -73,9 +100,9 @@ def _try_reduced(method: Method, views: dict[str, View], batch: Batch, share: fl
             raise OptionError("schedule.resolution", problem) from None
 
 
-def _check_views(views: dict, method: Method, count: int) -> None:
+def _check_shapes(views: dict, method: Method, count: int) -> None:
     shapes = {name: tuple(view.pixels.shape) for name, view in views.items()}
-    promised = {name: (count, 3, size, size) for name, size in method.views.sizes.items()}
+    promised = {name: (count, method.context.channels, size, size) for name, size in method.views.sizes.items()}
     if shapes != promised:
         raise UserError(f"the views have the shapes {shapes}, where {type(method.views).__name__} promises {promised}.")
 

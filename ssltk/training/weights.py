@@ -33,3 +33,8 @@ class Weight(nn.Module):
         at_most, at_least = self.settings.at_most, self.settings.at_least
         violation = measure - at_most if at_most is not None else (at_least or 0) - measure
         self.multiplier.add_(violation, alpha=self.settings.dual_rate).clamp_(SMALLEST, LARGEST)
+
+    def reset_if_fixed(self) -> None:
+        """A checkpoint holds the multiplier, but the recipe may have lowered it since."""
+        if not self.bounded:
+            self.multiplier.fill_(self.settings.weight)

@@ -11,6 +11,7 @@ from PIL import Image
 from ssltk import Batch, Context
 from ssltk.contracts import views
 from ssltk.resizing import resized
+from ssltk.views.pipeline import Pipeline
 from ssltk.views import geometric, photometric
 
 STAGES = {
@@ -24,7 +25,7 @@ STAGES = {
 
 def pipeline(size, names=STAGES):
     context = Context(build_augmentation=lambda name, table, context: STAGES[name](context))
-    return views.Pipeline(context, {name: {} for name in names}, size)
+    return Pipeline(context, {name: {} for name in names}, size)
 
 
 def noise(count, side):

@@ -1,0 +1,76 @@
+"""Ways round faults in other libraries. Each says what would retire it."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+
+
+def synchronise_batch_norm(model: nn.Module) -> None:
+    """torch's own conversion drops the activation that timm fuses into some norms, and both drop a layer's tap.
+
+    Until timm's `convert_sync_batchnorm` keeps a module's hooks.
+    """
+    taps = {name: module._forward_hooks for name, module in model.named_modules()}
+    convert_sync_batchnorm(model)
+    for name, module in model.named_modules():
+        module._forward_hooks = taps.get(name, module._forward_hooks)
+
+
+def avoid_onednn_faults(model: nn.Module, dtype: torch.dtype) -> None:
+    """Two kinds of strided convolution get wrong gradients on a CPU. Each is computed in another, equal way.
+
+    Until torch ships a oneDNN that mends its issue 6035, and the bf16 gradient of a map smaller than the stride.
+    """
+    for conv in model.modules():
+        if not isinstance(conv, nn.Conv2d) or max(conv.stride) == 1:
+            continue
+        if conv.kernel_size == (1, 1) and conv.padding in ((0, 0), "valid") and conv.in_channels < 16 * conv.groups:
+            conv.register_forward_pre_hook(partial(_subsample, conv.stride))
+            conv.stride = (1, 1)
+        elif dtype != torch.float32:
+            conv.forward = partial(_convolve_safely, conv)  # type: ignore[method-assign]
+
+
+def _subsample(stride: tuple[int, ...], conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """With fewer channels than a vector holds, a strided 1x1 kernel writes past its buffer (oneDNN issue 6035)."""
+    return inputs[0][..., :: stride[0], :: stride[1]]
+
+
+def _convolve_safely(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """In bf16, oneDNN gives garbage as the weight's gradient when the input is smaller than the stride."""
+    if min(x.shape[-2:]) >= max(conv.stride):
+        return type(conv).forward(conv, x)
+    with torch.autocast("cpu", enabled=False):
+        return type(conv).forward(conv, x.float()).to(x.dtype)
+
+
+def orthogonalise_in_fp32() -> None:
+    """timm's Muon always runs in bf16, which is many times slower on a CPU that lacks it. Until it takes a dtype."""
+    muon: Any = sys.modules["timm.optim.muon"]
+    muon.zeropower_via_newtonschulz = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+
+
+def start_momentum_at_zero(optimizer: torch.optim.SGD) -> None:
+    """Fused SGD leaves its momentum uninitialised when fp16's scaler skips the first step. Until it zeroes it."""
+    for group in optimizer.param_groups:
+        if group["fused"] and group["momentum"]:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def leave_failed_capture() -> None:
+    """After a failed capture torch stays on its stream, and the generator refuses to draw. Until pytorch issue 171263."""
+    torch.cuda.set_stream(torch.cuda.default_stream())
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    generator.graphsafe_set_state(generator.clone_state())
+
+
+def forget_accelerate_state() -> None:
+    """Accelerate's state is global, and fixes the precision for a process. Until it has a public way to clear it."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
