@@ -26,11 +26,11 @@ if TYPE_CHECKING:
     from ssltk.contracts.views import ViewGenerator as ViewGenerator
     from ssltk.errors import UserError as UserError
     from ssltk.hookspecs import hookimpl as hookimpl
-    from ssltk.jobs.training import train as train
     from ssltk.layers import Frozen as Frozen
     from ssltk.layers import MovingAverage as MovingAverage
     from ssltk.layers import cosine_distance as cosine_distance
     from ssltk.layers import mlp as mlp
+    from ssltk.training.command import train as train
     from ssltk.views.pipeline import Pipeline as Pipeline
 
 _MODULES = {
@@ -45,7 +45,7 @@ _MODULES = {
     "hookspecs": ["hookimpl"],
     "commands.embed": ["embed"],
     "commands.eval": ["evaluate"],
-    "jobs.training": ["train"],
+    "training.command": ["train"],
     "layers": ["Frozen", "MovingAverage", "cosine_distance", "mlp"],
     "views.pipeline": ["Pipeline"],
 }

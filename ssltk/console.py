@@ -11,6 +11,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ssltk import urls
+
 SECONDS_BETWEEN_PLAIN_LINES = 30
 
 
@@ -21,8 +23,8 @@ def say(label: str, text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would obey or could not encode: users' names stay text."""
-    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    """Escape what a terminal would obey or could not encode: a name never starts a line, and a URL loses its secret."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], urls.cleaned(text))
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -4,9 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from ssltk import urls
+
 
 class UserError(Exception):
     """The recipe, the data or the command is at fault. The message names the cause and the fix."""
+
+    def __init__(self, *parts: str) -> None:
+        super().__init__(*map(urls.cleaned, parts))
 
 
 class OptionError(UserError):
@@ -14,10 +19,20 @@ class OptionError(UserError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
-        self.key, self.problem = key, problem
+        self.key, self.problem = self.args
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}"
+
+
+class Diverged(UserError):
+    """Training has reached values that are not finite."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}. The last checkpoint is untouched. To go on from it, repeat the command with a lower "
+            'optimizer.lr, a lower weight for a term, optimizer.clip_norm, or train.precision="fp32".'
+        )
 
 
 class Interrupted(BaseException):
@@ -39,12 +54,17 @@ def under(key: str) -> Iterator[None]:
         raise OptionError(key, str(error)) from None
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, with the nearest known name if there is one."""
+    close = get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """Word a failed look-up, with the nearest name and, when they are few, all of them."""
     names = list(known)
     message = f"unknown {what} '{name}'."
-    if close := get_close_matches(name, names, n=1):
-        message += f" Did you mean '{close[0]}'?"
+    message += suggestion(name, names)
     if 0 < len(names) <= 30:
         message += f" Available: {', '.join(names)}."
     return message

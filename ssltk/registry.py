@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
@@ -19,6 +19,7 @@ from ssltk.contracts.evaluator import Evaluator
 from ssltk.contracts.terms import Constraint, Head
 from ssltk.contracts.views import Augmentation, ViewGenerator
 from ssltk.errors import OptionError, UserError, unknown
+from ssltk.recipe import objects
 
 KINDS: dict[str, type] = {
     "augmentation": Augmentation,
@@ -40,6 +41,8 @@ class Entry:
     cls: type
     package: str
     version: str
+    third_party: bool = False
+    """Whether it is installed by another distribution than ssltk's."""
 
 
 class Registry:
@@ -55,7 +58,9 @@ class Registry:
         self.add(import_module("ssltk.builtin"), "ssltk", metadata.version("ssltk"))
         for point in sorted(metadata.entry_points(group="ssltk"), key=lambda point: point.name):
             package, version = (point.dist.name, point.dist.version) if point.dist else (point.name, "")
+            known = len(self.entries)
             self._add_installed(point.load, point.module if package == "ssltk" else package, version)
+            self.entries[known:] = [replace(entry, third_party=package != "ssltk") for entry in self.entries[known:]]
         for file in dict.fromkeys(map(Path, files)):
             known = len(self.faults)
             self.add(_import_file(file), str(file), "")
@@ -98,6 +103,8 @@ class Registry:
         if not found:
             elsewhere = [entry.kind.replace("_", " ") for entry in self.entries if entry.name == name]
             hints = [f"'{name}' is one of the {other}s." for other in elsewhere] + self.faults
+            if name.startswith(objects.PREFIX):
+                hints.append("It was given as a class in Python. Give it again, in the overrides.")
             raise UserError("\n".join([unknown(what, name, self.names(kind)), *hints]))
         return found[0].cls
 
@@ -130,5 +137,6 @@ def _import_file(file: Path) -> ModuleType:
     if not file.is_file() or spec is None or spec.loader is None:
         raise OptionError("plugins", f"there is no Python file at {file}.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # From the text, because Python takes its cached bytecode for a file of the same size and second.
+    exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
     return module

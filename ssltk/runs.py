@@ -1,26 +1,25 @@
-"""The run folder: where it is, who may use it, and how far it has got."""
+"""The run folder: its files, its lock, and what it records of how it was made."""
 
-import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
 
-from ssltk import files
+from ssltk import files, urls
 from ssltk.errors import UserError
-from ssltk.recipe.differences import differences
 from ssltk.recipe.merge import Table
 from ssltk.recipe.reading import Draft, read_recipe, shown
 
-if TYPE_CHECKING:  # It imports torch, which reading a run does not need.
-    from ssltk.recipe.resolved import Recipe
-
-FORMAT = 1
+FORMAT = 2
 LOCK_WAIT_SECONDS = 6  # The workers of a killed run take up to five seconds to notice, and hold its lock till then.
+_HEADER = "# The resolved recipe of an ssltk run.\n"
 
 
 class RunFolder:
@@ -28,57 +27,55 @@ class RunFolder:
         self.path = path
         self.recipe, self.metrics, self.results = path / "recipe.toml", path / "metrics.jsonl", path / "results.json"
         self.encoder, self.start, self.checkpoints = path / "encoder", path / "start", path / "checkpoints"
-        self.report, self.skipped = path / "report.html", path / "skipped.jsonl"
+        self.report, self.skipped, self.labelled = path / "report.html", path / "skipped.jsonl", path / "labelled.npy"
+        self.provenance, self.plugins, self.trackers = path / "provenance.json", path / "plugins", path / "trackers"
 
     def __str__(self) -> str:
         return shown(self.path)
 
-    @classmethod
-    def for_recipe(cls, recipe: "Recipe", file: Path, unchanged: Draft) -> "RunFolder":
-        """The default is runs/<stem>, with a hash if overrides change the training of the recipe in `file`."""
-        if recipe.output:
-            return cls(Path(recipe.output))
-        try:
-            usual = recipe.table_of(unchanged)
-        except UserError:  # The overrides mend it.
-            usual = {}
-        changed = differences(usual, recipe.table(), training_only=True)
-        digest = hashlib.sha1(json.dumps({key: new for key, (_, new) in changed.items()}).encode()).hexdigest()
-        return cls(Path.cwd() / "runs" / (f"{file.stem}-{digest[:6]}" if changed else file.stem))
+    @property
+    def is_run(self) -> bool:
+        return self.recipe.is_file() and self.recipe.read_bytes().startswith(_HEADER.encode())
 
     @property
     def finished(self) -> bool:
         return self.recipe.exists() and self.results.exists()
 
+    @property
+    def has_work(self) -> bool:
+        """Whether using it for another recipe would lose anything."""
+        return self.is_run and (self.finished or any(self.checkpoints.glob("step-*")))
+
+    def own_paths(self) -> list[Path]:
+        return [path for path in vars(self).values() if path != self.path]
+
     def read_results(self) -> dict[str, Any]:
+        if not self.recipe.exists():
+            raise UserError(f"{self} is no run folder.")
         if not self.finished:
-            state = (
-                "has not finished. Resume it with its training command" if self.recipe.exists() else "is no run folder"
-            )
-            raise UserError(f"{self} {state}.")
+            raise UserError(f"{self} has not finished. Resume it with its training command.")
         return files.read_json(self.results, FORMAT)
 
-    def stored(self) -> Draft:
-        return read_recipe(self.recipe.resolve())
+    def read_provenance(self) -> dict[str, Any]:
+        """Empty for a folder of format 1."""
+        return files.read_json(self.provenance, FORMAT) if self.provenance.exists() else {}
 
-    def check_fits(self, recipe: "Recipe") -> None:
-        """Refuse a folder that holds another recipe's work, or somebody else's files."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"output: {self} is a file. Name a folder.")
-        ours = self.recipe.exists() and self.recipe.read_bytes().startswith(_HEADER.encode())
-        taken = [path for path in vars(self).values() if path != self.path and path.exists()]
-        if taken and not ours:
-            raise UserError(
-                f"{self} is no run folder, and its {taken[0].name} would be overwritten. Set another output."
-            )
-        if not (self.finished or any(self.checkpoints.glob("step-*"))):
-            return
-        # Until there are results, the evaluators may change: a failing one must not cost the training.
-        changed = differences(_with_defaults(self.stored(), recipe), recipe.table(), training_only=not self.finished)
-        if changed:
-            lines = [f"  {key}: {_text(old)} there, {_text(new)} here" for key, (old, new) in changed.items()]
-            hint = "Set another output=DIR, or delete the folder. To score its encoder otherwise, use ssltk eval."
-            raise UserError("\n".join([f"{self} holds a run of a different recipe:", *lines, hint]))
+    def record(self, **entries: Any) -> None:
+        files.write_json(self.provenance, self.read_provenance() | {"format": FORMAT, **entries})
+
+    def stored(self) -> Draft:
+        """Its recipe, in today's format. What has moved along with the folder is found where it is now."""
+        draft = read_recipe(self.recipe.resolve())
+        written_at = self.read_provenance().get("folder")
+        if not written_at and self.finished:
+            written_at = self.read_results().get("run", {}).get("folder")
+        table = _relocated(draft.table, written_at, os.path.abspath(self.path)) if written_at else draft.table
+        if isinstance(table.get("plugins"), list):
+            table["plugins"] = [self._as_it_was(file) for file in table["plugins"]]
+        return replace(draft, table=table)
+
+    def write_recipe(self, table: Table) -> None:
+        files.write_text(self.recipe, _HEADER + tomli_w.dumps(without_secrets(table)))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -90,27 +87,52 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot write to {self}: {error.strerror}.") from None
         with lock:
-            for leftover in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
-                files.remove(leftover)
+            self._remove_own_drafts()
             yield
 
-    def write_recipe(self, recipe: "Recipe") -> None:
-        files.write_text(self.recipe, _HEADER + tomli_w.dumps(recipe.table()))
+    def _remove_own_drafts(self) -> None:
+        """What a killed run left half written."""
+        names = "|".join([r"step-\d{9}", *(re.escape(path.name) for path in self.own_paths())])
+        for draft in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
+            if re.fullmatch(rf"\.({names})\.\d+\.partial", draft.name):
+                files.remove(draft)
+
+    def _as_it_was(self, plugin: str) -> str:
+        """The folder's copy, if the file has been edited or lost."""
+        file, copy = Path(plugin), self.plugins.absolute() / Path(plugin).name
+        unchanged = not copy.is_file() or (file.is_file() and file.read_bytes() == copy.read_bytes())
+        return plugin if unchanged else str(copy)
 
 
-_HEADER = "# The resolved recipe of an ssltk run.\n"
+def without_secrets(value: Any) -> Any:
+    return _with_texts(value, urls.cleaned)
 
 
-def _with_defaults(stored: Draft, recipe: "Recipe") -> Table:
-    """An option that is newer than the stored recipe counts as having had its default."""
-    try:
-        return recipe.table_of(stored)
-    except UserError:
-        return stored.table
+def _relocated(table: Table, old_folder: str, new_folder: str) -> Table:
+    def found(text: str) -> str:
+        prefix = "local-dir:" if text.startswith("local-dir:") else ""
+        path = text.removeprefix(prefix)
+        if not os.path.isabs(path) or _is_there(path) or Path(path).anchor != Path(old_folder).anchor:
+            return text
+        moved = os.path.normpath(os.path.join(new_folder, os.path.relpath(path, old_folder)))
+        return prefix + moved if _is_there(moved) else text
+
+    return _with_texts(table, found)
 
 
-def _text(value: Any) -> str:
-    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+def _is_there(path: str) -> bool:
+    """A pattern or a split's name may follow what must exist."""
+    pattern = re.search(r"[*?\[{]", path)
+    plain = os.path.dirname(path[: pattern.start()]) if pattern else path.partition("#")[0]
+    return os.path.exists(path) or os.path.exists(plain)
+
+
+def _with_texts(value: Any, change: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def read_metrics(file: Path) -> list[dict[str, float]]:

@@ -2,6 +2,7 @@ import os
 import sys
 
 os.environ.update(HF_HUB_OFFLINE="1", LIGHTLY_DID_VERSION_CHECK="True", ACCELERATE_USE_CPU="true")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # Test processes share the cores, and threads that must share one crawl.
 
 import pytest
@@ -18,7 +19,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SSLTK_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     torch.manual_seed(0)

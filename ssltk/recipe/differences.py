@@ -19,6 +19,7 @@ INCIDENTAL = (
     "train.threads",
     "train.trackers",
 )
+SCORING = ("evaluators", "evaluation", "data.val", "data.align_domains")
 
 
 def differences(old: Table, new: Table, *, training_only: bool = False) -> dict[str, tuple[Any, Any]]:
@@ -30,13 +31,19 @@ def differences(old: Table, new: Table, *, training_only: bool = False) -> dict[
 
 def significant(table: Table, *, training_only: bool = False) -> dict[str, Any]:
     """The dotted keys that bear on a run's results or, with `training_only`, on its weights."""
-    ignored: tuple[str, ...] = INCIDENTAL
+    keys = {key: value for key, value in leaves(table) if not _is_under(key, INCIDENTAL)}
     if training_only:
-        reads_val = table.get("schedule", {}).get("name") == "plateau"
-        ignored += ("evaluators", "evaluation", *(() if reads_val else ("data.val",)))
-    prefixes = tuple(f"{key}." for key in ignored)
-    keys = {key: value for key, value in leaves(table) if not f"{key}.".startswith(prefixes)}
+        watched = ("data.val",) if table.get("schedule", {}).get("name") == "plateau" else ()
+        keys = {key: value for key, value in keys.items() if bears_on_training(key) or _is_under(key, watched)}
     keys = {key: value for key, value in keys.items() if value != {} or ".augmentations." in key}
     if order := list(table.get("views", {}).get("augmentations", {})):
         keys["views.augmentations (order)"] = order
     return keys
+
+
+def bears_on_training(key: str) -> bool:
+    return not _is_under(key, SCORING)
+
+
+def _is_under(key: str, parents: tuple[str, ...]) -> bool:
+    return f"{key}.".startswith(tuple(f"{parent}." for parent in parents))

@@ -17,7 +17,7 @@ CLEARS: dict[tuple[str, ...], tuple[str, ...]] = {
 
 def merge(inherited: Table, changes: Table, path: tuple[str, ...] = ()) -> Table:
     """Lay `changes` over `inherited`, changing neither."""
-    merged = {} if _renames(inherited, changes, path) else dict(inherited)
+    merged = {} if renames(inherited, changes, path) else dict(inherited)
     for key in changes:
         for cleared in CLEARS.get((*path, key), ()):
             merged.pop(cleared, None)
@@ -29,7 +29,7 @@ def merge(inherited: Table, changes: Table, path: tuple[str, ...] = ()) -> Table
             value = {}
         if isinstance(value, dict):
             merged[key] = merge(old if isinstance(old, dict) else {}, value, (*path, key))
-        elif value is False and isinstance(inherited.get(key), dict) and not _is_one_views_augmentation(path):
+        elif value is False and isinstance(inherited.get(key), dict) and not _is_an_augmentation(path):
             merged.pop(key, None)
         else:
             merged[key] = value
@@ -45,7 +45,7 @@ def leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _renames(inherited: Table, changes: Table, path: tuple[str, ...]) -> bool:
+def renames(inherited: Table, changes: Table, path: tuple[str, ...]) -> bool:
     if len(path) == 1 and path[0] in DEFAULT_NAMES:
         default = DEFAULT_NAMES[path[0]]
     elif len(path) > 1 and path[-2] in COLLECTIONS:
@@ -55,6 +55,6 @@ def _renames(inherited: Table, changes: Table, path: tuple[str, ...]) -> bool:
     return "name" in changes and changes["name"] != inherited.get("name", default)
 
 
-def _is_one_views_augmentation(path: tuple[str, ...]) -> bool:
-    # There `false` has to survive, so that it also removes the augmentation that all views share.
-    return path[:2] == ("views", "each") and path[-1] == "augmentations"
+def _is_an_augmentation(path: tuple[str, ...]) -> bool:
+    # There `false` has to survive, so that it also removes a default augmentation, or one that all views share.
+    return path[:1] == ("views",) and path[-1] == "augmentations"

@@ -7,11 +7,13 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from ssltk.errors import OptionError, unknown
+from ssltk.recipe.merge import leaves
+from ssltk.recipe.objects import Given
 
 Share = Annotated[float, Field(ge=0, le=1)]
 REQUIRED = inspect.Parameter.empty
@@ -24,6 +26,12 @@ class Option:
     default: Any
 
     def validate(self, value: Any, key: str) -> Any:
+        if isinstance(value, Given):
+            if _takes_objects(self.annotation):
+                return value.value
+            raise OptionError(key, f"a Python {type(value.value).__name__} is not valid here.")
+        if isinstance(value, dict) and any(isinstance(item, Given) for _, item in leaves(value)):
+            return value  # A table of components, one of them a class. Each is validated as it is built.
         # Strict JSON mode takes a list for a tuple and 1 for 1.0, but not "1" or true for a number.
         adapter = TypeAdapter(list[self.annotation], config=ConfigDict(strict=True, allow_inf_nan=False))  # type: ignore[name-defined]
         try:
@@ -70,6 +78,11 @@ def _value(option: Option, table: dict[str, Any], key: str) -> Any:
     if option.default is REQUIRED:
         raise OptionError(key, f"the option '{option.name}' is required.")
     return option.default
+
+
+def _takes_objects(annotation: Any) -> bool:
+    """An object may stand for a name."""
+    return annotation in (str, Any) or str in get_args(annotation)
 
 
 def _is_table(cls: type) -> bool:

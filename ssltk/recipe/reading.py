@@ -1,16 +1,19 @@
 """Read a recipe's files and overrides into one table, and remember where each key came from."""
 
+import numbers
 import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ssltk.errors import OptionError, UserError, unknown
-from ssltk.recipe.merge import Table, leaves, merge
+from ssltk.recipe.merge import Table, leaves, merge, renames
+from ssltk.recipe.migrations import migrated
+from ssltk.recipe.objects import Given, is_plain
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -18,6 +21,7 @@ _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 MAX_RECIPE_BYTES = 1 << 20
 _PATH_KEY = re.compile(r"((data|evaluation)\.(train|val)(\..+)?|data\.root|plugins|output)")
+_MODEL_KEY = re.compile(r"encoder\.model|evaluation\.baselines|.+\.teacher")
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,30 @@ class Draft:
     table: Table = field(default_factory=dict)
     origins: dict[str, Path | None] = field(default_factory=dict)
     """The file that last set each key, or None for the command line."""
+    changes_default_augmentations: bool = False
+    """Whether `views.augmentations` is to be merged over the view generator's own table, and is no whole list."""
 
     def changed(self, changes: Table, origin: Path | None) -> "Draft":
         keys = {key: origin for key, _ in leaves(changes)}
         origins = {key: file for key, file in self.origins.items() if key not in keys} | keys
         if isinstance(changes.get("plugins"), str):
             changes = changes | {"plugins": [changes["plugins"]]}
-        return Draft(merge(self.table, _anchor_paths(changes, origin), ()), origins)
+        table = merge(self.table, _anchor_paths(changes, origin), ())
+        return Draft(table, origins, self._changes_default_augmentations(changes.get("views"), origin))
+
+    def _changes_default_augmentations(self, views: Any, origin: Path | None) -> bool:
+        """Only the file that chooses the views can list their augmentations whole."""
+        inherited = self.table.get("views", {})
+        if not isinstance(views, dict) or not isinstance(inherited, dict):
+            return self.changes_default_augmentations
+        renamed = renames(inherited, views, ("views",))
+        if "augmentations" in inherited and not renamed:
+            return self.changes_default_augmentations
+        listed = views.get("augmentations")
+        if not isinstance(listed, dict) or not listed:
+            return False
+        chooses_views = origin is not None and (not self.table or "name" in views)
+        return not chooses_views or any(table is False for table in listed.values())
 
     def folder_of(self, key: str) -> Path:
         """What a path at this key is relative to."""
@@ -70,13 +91,12 @@ def read_recipe(file: Path, descendants: tuple[Path, ...] = ()) -> Draft:
         raise UserError(f"recipes extend each other in a circle: {' -> '.join(map(shown, (*descendants, file)))}.")
     table = _parse_file(file)
     parent = table.pop("extends", None)
-    if parent is None:
-        return Draft().changed(table, file)
-    if not isinstance(parent, str):
+    if not isinstance(parent, str | None):
         raise UserError(f'{shown(file)}: extends: give one recipe, as in extends = "byol.toml".')
-    inherited = read_recipe(find_recipe(parent, file), (*descendants, file))
+    inherited = Draft() if parent is None else read_recipe(find_recipe(parent, file), (*descendants, file))
     inherited.table.pop("output", None)
-    return inherited.changed(table, file)
+    draft = inherited.changed(table, file)
+    return replace(draft, table=migrated(draft.table))
 
 
 def parse_overrides(overrides: Overrides) -> Table:
@@ -86,8 +106,13 @@ def parse_overrides(overrides: Overrides) -> Table:
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     table: Table = {}
     for key, value in pairs:
-        _set(table, _split_key(key), _plain(value))
+        _set(table, _split_key(key), _plain(value, key))
     return table
+
+
+def is_path_key(key: str) -> bool:
+    """Whether a dotted key is one of the core's that name images, plugin files or the output."""
+    return bool(_PATH_KEY.fullmatch(key))
 
 
 def shown(path: Path) -> str:
@@ -138,13 +163,23 @@ def _set(table: Table, keys: list[str], value: Any) -> None:
         table[key] = value
 
 
-def _plain(value: Any) -> Any:
-    """Python's values as TOML would give them."""
+def _plain(value: Any, key: str) -> Any:
+    """Python's values as TOML would give them. Other objects are kept whole."""
+    if isinstance(value, Given):
+        return value
+    if isinstance(value, type):
+        return Given(value) if key.endswith(".name") else {"name": Given(value)}
+    if is_path_key(key) and not is_plain(value):
+        return Given(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {name: _plain(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return [_plain(item, key) for item in value]
+    if isinstance(value, numbers.Number) and hasattr(value, "item"):  # NumPy's.
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if is_plain(value) else Given(value)
 
 
 def _anchor_paths(value: Any, origin: Path | None, key: str = "") -> Any:
@@ -152,11 +187,18 @@ def _anchor_paths(value: Any, origin: Path | None, key: str = "") -> Any:
         return {name: _anchor_paths(item, origin, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchor_paths(item, origin, key) for item in value]
-    if isinstance(value, str) and key == "encoder.model" and value.startswith("local-dir:"):
+    if isinstance(value, str) and _MODEL_KEY.fullmatch(key) and value.startswith("local-dir:"):
         return f"local-dir:{_anchor(value.removeprefix('local-dir:'), origin, key)}"
+    if isinstance(value, str) and _MODEL_KEY.fullmatch(key) and _is_model_folder(value, origin):
+        return _anchor(value, origin, key)
     if isinstance(value, str) and _PATH_KEY.fullmatch(key) and not re.match(r"sample:|pipe:|[\w+:]+://", value):
         return _anchor(value, origin, key)
     return value
+
+
+def _is_model_folder(text: str, origin: Path | None) -> bool:
+    folder = (origin.parent if origin else Path.cwd()) / os.path.expanduser(text)
+    return any(os.path.isfile(folder / name) for name in ("recipe.toml", "model.safetensors"))
 
 
 def _anchor(text: str, origin: Path | None, key: str) -> str:

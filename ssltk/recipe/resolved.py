@@ -1,22 +1,25 @@
 """A validated recipe: each component's class with its options, and the core's settings."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import timm.optim
 from pydantic_core import to_jsonable_python
+from torch import nn
 
 from ssltk.contracts.context import Context
 from ssltk.errors import OptionError, UserError, under, unknown
 from ssltk.recipe import settings
-from ssltk.recipe.merge import DEFAULT_NAMES, Table
+from ssltk.recipe.merge import DEFAULT_NAMES, Table, merge
+from ssltk.recipe.migrations import FORMAT
+from ssltk.recipe.objects import Given, is_plain, name_of
 from ssltk.recipe.options import options_of, validate
 from ssltk.recipe.reading import Draft
-from ssltk.registry import Registry
+from ssltk.registry import KINDS, Registry
 
-FORMAT = 1
 SCHEDULES = ("cosine", "constant", "plateau")
 DEFAULT_EVALUATORS: Table = {"knn": {}, "rankme": {}}
 SECTIONS = ("format", "plugins", "output", "data", *DEFAULT_NAMES, "constraints", "evaluators", "evaluation", "train")
@@ -34,14 +37,15 @@ class Choice(Generic[Common]):
     common: Common
     """The options that the core handles for every component of this kind."""
 
-    def build(self, context: Context) -> Any:
+    def build(self, context: Context, **chosen: Any) -> Any:
+        """`chosen` are options that the run has settled itself."""
         with under(self.key):
             try:
                 inspect.signature(self.cls).bind(context, **self.options)
             except TypeError:
                 shape = "__init__(self, context, *, option: type = default)"
                 raise UserError(f"{self.cls.__module__}.{self.cls.__name__} must be written as {shape}.") from None
-            return self.cls(context, **self.options)
+            return self.cls(context, **self.options | chosen)
 
     def table(self) -> Table:
         return {"name": self.name, **vars(self.common), **self.options}
@@ -54,7 +58,7 @@ class Recipe:
             if key not in SECTIONS:
                 raise OptionError(key, unknown("key", key, SECTIONS[1:]) + _home_of(key))
         if draft.table.get("format", FORMAT) != FORMAT:
-            raise OptionError("format", f"this ssltk reads recipes of format {FORMAT}. Upgrade ssltk.")
+            raise OptionError("format", f"this ssltk reads recipes of formats 1 to {FORMAT}. Upgrade ssltk.")
         self.plugins, self.output = draft.table.get("plugins") or [], draft.table.get("output")
         if not isinstance(self.plugins, list) or not all(isinstance(file, str) for file in self.plugins):
             raise OptionError("plugins", 'give a list of files, as in plugins = ["my_idea.py"].')
@@ -69,15 +73,29 @@ class Recipe:
         self.optimizer = self._settings("optimizer", settings.Optimizer)
         self.schedule_name = self._name("schedule", list(SCHEDULES))
         self.schedule = self._settings("schedule", settings.Schedule)
-        self.views = self._choose("view_generator", "views", self._table("views"), settings.Nothing)
+        self.chooses_size = self._table("views").get("size") == "auto"
+        views = {key: value for key, value in self._table("views").items() if (key, value) != ("size", "auto")}
+        self.views = self._choose("view_generator", "views", views, settings.Nothing)
         self.encoder = self._choose("encoder", "encoder", self._table("encoder"), settings.Nothing)
         self.head = self._choose("head", "head", self._table("head"), settings.Weighting)
         self.constraints = self._collection("constraint", "constraints", self._table("constraints"), settings.Weighting)
         evaluators = self._table("evaluators") if "evaluators" in draft.table else DEFAULT_EVALUATORS
         self.evaluators = self._collection("evaluator", "evaluators", evaluators, settings.Readout)
         if isinstance(shared := self.views.options.get("augmentations"), dict):
-            chosen = self._collection("augmentation", "views.augmentations", shared, settings.Nothing)
-            self.views.options["augmentations"] = _as_toml({key: item.table() for key, item in chosen.items()})
+            self.views.options["augmentations"] = self._augmentations(shared)
+
+    def _augmentations(self, tables: Table) -> Table:
+        """With every option filled in, and without those that are switched off."""
+        default = options_of(self.views.cls)["augmentations"].default
+        if self.draft.changes_default_augmentations and isinstance(default, dict):
+            tables = merge(default, tables, ("augmentations",))
+        had_options = {key.split(".")[2] for key in self.draft.origins if re.match(r"views\.augmentations\..+\.", key)}
+        tables = {label: table for label, table in tables.items() if table is not False or label not in had_options}
+        chosen = self._collection("augmentation", "views.augmentations", tables, settings.Nothing)
+        return {
+            label: _as_toml(choice.table()) | {"name": tables[label].get("name", choice.name)}
+            for label, choice in chosen.items()
+        }
 
     def build_augmentation(self, label: str, table: Table, context: Context) -> Any:
         """Build one entry of a view generator's table of augmentations."""
@@ -96,13 +114,13 @@ class Recipe:
             {
                 "format": FORMAT,
                 "plugins": self.plugins or None,
-                "data": vars(self.data),
-                "views": self.views.table(),
+                "data": _with_sources_named(vars(self.data)),
+                "views": self.views.table() | ({"size": "auto"} if self.chooses_size else {}),
                 "encoder": self.encoder.table(),
                 "head": self.head.table(),
                 "constraints": {key: choice.table() for key, choice in self.constraints.items()},
                 "evaluators": {key: choice.table() for key, choice in self.evaluators.items()},
-                "evaluation": vars(self.evaluation),
+                "evaluation": _with_sources_named(vars(self.evaluation)),
                 "optimizer": {"name": self.optimizer_name, **vars(self.optimizer)},
                 "schedule": {"name": self.schedule_name, **vars(self.schedule)},
                 "train": vars(self.train),
@@ -135,8 +153,7 @@ class Recipe:
     def _choose(self, kind: str, key: str, table: Any, common: Any) -> Choice[Any]:
         table = dict(_must_be_table(table, key))
         with under(f"{key}.name" if "name" in table else key):
-            name = str(table.pop("name", DEFAULT_NAMES.get(key, key.rpartition(".")[2])))
-            cls: Any = self.registry.find(kind, name)
+            name, cls = self._find(kind, table.pop("name", DEFAULT_NAMES.get(key, key.rpartition(".")[2])))
         if taken := [option for option in options_of(cls) if option == "name" or option in options_of(common)]:
             problem = f"{cls.__module__}.{cls.__name__} has an option '{taken[0]}', which ssltk keeps for every {kind}."
             raise OptionError(key, f"{problem} Rename the argument.")
@@ -149,8 +166,17 @@ class Recipe:
         with under(key):
             return Choice(key, name, cls, options, common(**shared))
 
+    def _find(self, kind: str, name: Any) -> tuple[str, Any]:
+        if not isinstance(name, Given):
+            return str(name), self.registry.find(kind, str(name))
+        if not (isinstance(name.value, type) and issubclass(name.value, KINDS[kind])):
+            raise UserError(f"give a name, or a subclass of ssltk.{KINDS[kind].__name__}.")
+        return name_of(name.value), name.value
+
 
 def _must_be_table(value: Any, key: str) -> Table:
+    if isinstance(value, Given):
+        raise OptionError(key, f"give a component's class, not a {type(value.value).__name__}: the run builds it.")
     if not isinstance(value, dict):
         example = f'{key}.name = "{value}"' if isinstance(value, str) else f"{key} = {{option = value}}"
         raise OptionError(key, f"this is a table of options. Write {example}.")
@@ -165,4 +191,13 @@ def _home_of(key: str) -> str:
 def _as_toml(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _as_toml(item) for key, item in value.items() if item is not None}
-    return value if isinstance(value, str) else to_jsonable_python(value)
+    if isinstance(value, Given):
+        return name_of(value.value)
+    if isinstance(value, nn.Module):  # Some can be iterated, and would be taken for lists.
+        return name_of(value)
+    return value if isinstance(value, str) else to_jsonable_python(value, fallback=name_of)
+
+
+def _with_sources_named(table: Table) -> Table:
+    """A source that is an object may be a tuple or a dict of arrays, which must not be written out."""
+    return table | {key: name_of(table[key]) for key in ("train", "val") if not is_plain(table[key])}

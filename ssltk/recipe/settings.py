@@ -28,8 +28,9 @@ class Data:
     root: str | None = None
     minus_one: Literal["auto", "unlabelled", "class"] = "auto"
     channels: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
-    range: tuple[float, float] | tuple[tuple[float, float], ...] | None = None
+    range: tuple[float, float] | tuple[tuple[float, float], ...] | Literal["image"] | None = None
     align_domains: bool = False
+    literal: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

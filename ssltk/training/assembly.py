@@ -1,7 +1,6 @@
 """Build a recipe's components in order: views, encoder, head, constraints."""
 
 from dataclasses import dataclass, replace
-
 from functools import partial
 from typing import Any
 
@@ -10,15 +9,15 @@ from torch import Tensor
 
 from ssltk import patches
 from ssltk.contracts.batch import Batch, View
-from ssltk.contracts.encoder import Encoder
-from ssltk.encoders.loading import load_encoder
-from ssltk.hardware import to_channels_last
-from ssltk.layers import keeping_modes
-
 from ssltk.contracts.context import Context, Inventory
+from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
+from ssltk.encoders.loading import load_encoder
 from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError
+from ssltk.hardware import to_channels_last
+from ssltk.layers import keeping_modes
+from ssltk.recipe import objects
 from ssltk.recipe.resolved import Recipe
 from ssltk.seeds import derive
 from ssltk.training.objective import Objective, Weighted
@@ -70,8 +69,13 @@ class Method:
         return type(self.views).forward is ViewGenerator.forward
 
 
-def assemble(recipe: Recipe, inventory: Inventory, channels: int = 3, images: int | None = None) -> Method:
-    """Each component has a seed of its own, so adding a constraint changes nobody else's starting weights."""
+def assemble(
+    recipe: Recipe, inventory: Inventory, channels: int = 3, images: int | None = None, size: int | None = None
+) -> Method:
+    """Each component has a seed of its own, so adding a constraint changes nobody else's starting weights.
+
+    `size` is what views.size = "auto" stands for.
+    """
     seed = recipe.train.seed
     context = Context(
         inventory,
@@ -82,7 +86,7 @@ def assemble(recipe: Recipe, inventory: Inventory, channels: int = 3, images: in
         load_encoder=partial(load_encoder, registry=recipe.registry),
     )
     torch.manual_seed(derive(seed, "views"))
-    views = recipe.views.build(context)
+    views = recipe.views.build(context, **({"size": size} if recipe.chooses_size and size else {}))
     if not getattr(views, "sizes", None):
         raise OptionError("views", f"{type(views).__name__} must set self.sizes to each view's name and side.")
     context = replace(context, views=views.sizes, layouts=views.layouts, size=next(iter(views.sizes.values())))
@@ -99,8 +103,9 @@ def assemble(recipe: Recipe, inventory: Inventory, channels: int = 3, images: in
     _set_training(encoder)
 
     terms: list[Weighted] = []
-    for name, choice in [(recipe.head.name, recipe.head), *recipe.constraints.items()]:
-        if terms and name in (*RESERVED, recipe.head.name):
+    head_name = recipe.head.name.removeprefix(objects.PREFIX)
+    for name, choice in [(head_name, recipe.head), *recipe.constraints.items()]:
+        if terms and name in (*RESERVED, head_name):
             raise OptionError(choice.key, f"the logs already use '{name}'. Choose another key, and give it a name.")
         torch.manual_seed(derive(seed, choice.key))
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))

@@ -69,7 +69,9 @@ class Checkpoints:
             restore(state)
         except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
             reason = " ".join(str(error).split())[:300]
-            raise UserError(f"cannot resume from {latest}: it is damaged, or a plugin has changed ({reason}).") from None
+            raise UserError(
+                f"cannot resume from {latest}: it is damaged, or a plugin has changed ({reason})."
+            ) from None
 
     def drop_exploded(self) -> None:
         """Such weights are finite, but no lower rate would bring them back."""

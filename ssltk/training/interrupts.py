@@ -25,6 +25,10 @@ class Interrupts:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
+    def asked(self) -> bool:
+        """Whether this process has had a signal."""
+        return bool(self.signal)
+
     def agree(self, checkpoint_due: bool) -> tuple[int, bool]:
         """The signal that any process has had, or 0, and whether any finds a checkpoint due."""
         wishes = torch.tensor([self.signal, checkpoint_due])

@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ssltk import distributed
-from ssltk.errors import UserError
+from ssltk.contracts.batch import Batch
+from ssltk.errors import Diverged, UserError
 
 MOST_PENDING = 100
 
@@ -48,10 +50,7 @@ class Metrics:
             if not math.isfinite(values["loss"]):
                 terms = [name for name, value in values.items() if "/" not in name and not math.isfinite(value)]
                 culprits = ", ".join(name for name in terms if name not in ("loss", "spread")) or "the weighted sum"
-                raise UserError(
-                    f"the loss is not finite at step {number}, in {culprits}. The last checkpoint is untouched. "
-                    "Lower optimizer.lr or the term's weight, or set optimizer.clip_norm."
-                )
+                raise Diverged(f"the loss is not finite at step {number}, in {culprits}")
             self.count += 1
             for name, value in values.items():
                 self.sums[name] = self.sums.get(name, 0.0) + value
@@ -71,7 +70,31 @@ class Metrics:
         return line
 
     def state(self) -> dict[str, Any]:
-        assert self.file and not self._pending
+        assert not self._pending
+        if not self.file:
+            return {}
         with self.file.open("ab") as stream:
             os.fsync(stream.fileno())
             return {"sums": self.sums, "count": self.count, "bytes": stream.tell()}
+
+
+class Pace:
+    """Images a second, and the share of the time spent waiting for them."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.restart()
+
+    def restart(self) -> None:
+        self.since, self.waited, self.images = time.perf_counter(), 0.0, 0
+
+    def fetch(self, batches: Iterator[Batch]) -> Batch | None:
+        started = time.perf_counter()
+        batch = next(batches, None)
+        self.waited += time.perf_counter() - started
+        self.images += self.batch_size
+        return batch
+
+    def read(self) -> dict[str, float]:
+        seconds = time.perf_counter() - self.since
+        return {"images_per_second": self.images / seconds, "data_wait": self.waited / seconds}

@@ -1,10 +1,6 @@
 """A timm optimiser over the objective's parameters."""
 
 import inspect
-import math
-import sys
-from dataclasses import dataclass
-from functools import partial
 from collections.abc import Iterable
 from typing import Any, cast
 

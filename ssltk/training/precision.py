@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator, DistributedType
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import gather_object
 
 from ssltk import console, patches

@@ -13,12 +13,12 @@ from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Term
 from ssltk.contracts.views import on_device
-from ssltk.training.waits import watching_for_waits
 from ssltk.errors import OptionError, UserError, under
 from ssltk.made_up import made_up_batch
 from ssltk.training.assembly import Method
 from ssltk.training.objective import Weighted
 from ssltk.training.resolution import reduced, reduced_side
+from ssltk.training.waits import watching_for_waits
 
 IMAGES = 13
 """An unlikely number of parts, so that a loss left as one value for each image is noticed."""

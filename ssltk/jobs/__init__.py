@@ -1,1 +1,0 @@
-"""What the commands and their Python twins do."""

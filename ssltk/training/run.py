@@ -1,0 +1,314 @@
+"""A run, from top to bottom: check, train, export, evaluate, report. Its `state_dict()` is the checkpoint."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from ssltk import console, distributed, files, runs, urls
+from ssltk.contracts.batch import Batch
+from ssltk.contracts.context import Names
+from ssltk.contracts.encoder import Encoder
+from ssltk.data import feeding
+from ssltk.data.bands import Bands, choose_bands
+from ssltk.data.cached import CachedFeed
+from ssltk.data.canvas import collate, stretch
+from ssltk.data.skipping import Skipped, readable
+from ssltk.data.sources import Source, open_source
+from ssltk.encoders.export import export
+from ssltk.errors import Diverged, Interrupted, OptionError, UserError, under
+from ssltk.evaluation.scorer import Scorer
+from ssltk.layers import keeping_modes
+from ssltk.runs import RunFolder
+from ssltk.training import checkpoints, samples, summary, trackers
+from ssltk.training.assembly import assemble
+from ssltk.training.compilation import should_compile
+from ssltk.training.fingerprints import scored_sets, training_set
+from ssltk.training.interrupts import Interrupts
+from ssltk.training.metrics import Metrics, Pace
+from ssltk.training.optimizers import build_optimizer
+from ssltk.training.precision import DTYPES
+from ssltk.training.rehearsal import rehearse
+from ssltk.training.replay import choose_recorder, wants_replay
+from ssltk.training.resuming import LENGTH, Changes, Request, different_run
+from ssltk.training.trainer import Trainer
+
+Check = tuple[int, Callable[[], dict[str, float]]]
+"""How many steps lie between its calls, and what gives more values for the log."""
+
+
+class Run:
+    def __init__(
+        self,
+        request: Request,
+        folder: RunFolder,
+        source: Source,
+        accelerator: Accelerator,
+        precision: str,
+        started: float,
+    ) -> None:
+        """Everything that can be wrong with a recipe comes out here, before a file is written or the set decoded."""
+        self.request, self.recipe, self.folder, self.source = request, request.recipe, folder, source
+        self.accelerator, self.device, self.precision, self.started = (
+            accelerator,
+            accelerator.device,
+            precision,
+            started,
+        )
+        self.changes: Changes = {}
+        self.checkpoints = checkpoints.Checkpoints(folder.checkpoints, self.recipe.train.checkpoint_every)
+        self.skipped = Skipped(self.recipe.data.max_skipped)
+        # What was chosen from the images or the device stays as it was when the run began.
+        self.chosen = folder.read_provenance() if folder.has_work else {}
+        recipe = self.recipe
+        trackers.check_installed(recipe.train.trackers)
+        if recipe.schedule_name == "plateau" and recipe.data.val is None:
+            raise OptionError("schedule.name", "plateau watches the loss on data.val, which is not set.")
+        with under("data.train"):
+            self.bands = Bands.from_json(self.chosen["bands"]) if self.chosen else choose_bands(source, recipe.data)
+        size = self.chosen.get("size")
+        if recipe.chooses_size and not size:
+            encoder: Any = recipe.encoder.cls
+            size = encoder.view_size(recipe.encoder.options, source.longest_side() or None, self.device)
+        self.method = assemble(recipe, source, self.bands.count, source.length, size)
+        self.objective, self.context = self.method.objective, self.method.context
+        self.objective.encoder.extras["bands"] = self.bands.as_json()
+        self.largest_view = max(self.context.views.values())
+        self.canvas = self.chosen.get("canvas") or feeding.choose_canvas(source, recipe.data, self.largest_view)
+        self.method.place(self.device, DTYPES[precision])
+        replay = wants_replay(recipe.train, self.device)
+        findings = rehearse(self.method, self.canvas, self.device, replay)
+        self.recorder = choose_recorder(recipe.train, findings.obstacles) if replay else None
+        build_optimizer(self.objective, recipe.optimizer_name, recipe.optimizer)
+        if findings.reads_labels and all(record.label is None and record.labels for record in source.first):
+            raise OptionError("data.train", "this method needs one label an image, and these images have several.")
+        self.scorer = Scorer(recipe, self.context, source, self.skipped, self.bands, reads_labels=findings.reads_labels)
+
+    def train(self) -> None:
+        """From the latest checkpoint, if there is one."""
+        recipe, main = self.recipe, self.accelerator.is_main_process
+        self.saved = distributed.on_main(self._latest_counters)
+        self._open_feed()
+        self.batch_size = feeding.choose_batch_size(self.feed, recipe.train.batch_size)
+        steps = feeding.choose_steps(self.feed, recipe.train, self.batch_size)
+        distributed.on_main(partial(self._prepare_folder, steps))
+        images = (steps - self.saved.get("step", 0)) * self.batch_size // self.accelerator.num_processes
+        compile = should_compile(recipe.train, self.method, self.device, images)
+        self.trainer = Trainer(self.method, recipe, self.accelerator, steps, compile=compile, recorder=self.recorder)
+        self.weight_limit = checkpoints.EXPLODED * max(checkpoints.largest_weight(self.objective), 1)
+        summary.describe(self)
+        if self.saved:
+            self.checkpoints.load(self.trainer.load_state_dict)
+            console.say("resuming", f"from step {self.trainer.done:,}")
+        if isinstance(self.feed, CachedFeed) and self.trainer.done < steps:
+            samples.prepare_terms(self.objective, self.feed.images, self.device)
+        with trackers.tracking(recipe.train.trackers if main else (), self.folder, recipe.table()) as track:
+            self.metrics = Metrics(self.folder.metrics if main else None, self.saved.get("metrics", {}), track)
+            try:
+                torch.backends.cudnn.benchmark = True  # Only now, or it would also tune for the rehearsal's shapes.
+                self._loop(list(self._checks()))
+            except Diverged:
+                if main:
+                    self.folder.record(diverged=True)
+                raise
+            finally:
+                torch.backends.cudnn.benchmark = False
+                self.trainer.release()
+                self._record_skipped()
+
+    def _loop(self, checks: list[Check]) -> None:
+        trainer, pace, first = self.trainer, Pace(self.batch_size), self.trainer.done
+        with Interrupts() as interrupts, console.progress("training", trainer.steps, first) as advance:
+            stream = self.feed.batches(self.batch_size, first, self.saved.get("positions"), interrupts.asked)
+            with closing(stream) as batches:
+                while trainer.done < trainer.steps:
+                    with self.objective.timed("data"):
+                        batch = pace.fetch(batches)
+                    if batch is None:  # A stalled stream was told to stop.
+                        if self.accelerator.num_processes == 1 and trainer.done:
+                            self.save()
+                        raise Interrupted(interrupts.signal)
+                    self.metrics.add(trainer.step(batch), trainer.done)
+                    step, last = trainer.done, trainer.done == trainer.steps
+                    if trainer.stopwatch and step == first + 1 and not last:
+                        trainer.stopwatch.restart()  # The first step also sets up kernels and workers.
+                    due = [check for every, check in checks if step % every == 0]
+                    logging = due or last or step % self.recipe.train.log_every == 0
+                    advance(1, self._log(pace, due) if logging else "")
+                    signal, saving = interrupts.agree(self.checkpoints.due(step))
+                    if signal or saving or last:
+                        self.save()
+                    if signal:
+                        raise Interrupted(signal)
+
+    def finish(self) -> dict[str, Any]:
+        """Export, evaluate and report, on the main process. results.json comes last, and marks the run as finished."""
+        folder, encoder, self.training_seconds = self.folder, self.objective.encoder, self.seconds()
+        try:
+            self._export(encoder, folder.encoder)
+            views = samples.augmented(self.trainer, self._sample, self.batch_size)
+            with keeping_modes(encoder):
+                results, pictures = self.scorer.score_run(encoder, folder, views)
+            metrics = runs.read_metrics(folder.metrics)
+            results["run"] = summary.facts(self, metrics)
+            results["verdict"]["notes"] += summary.reviews(self, metrics, results)
+            results = runs.without_secrets(results)
+            if self.recipe.evaluation.report:
+                from ssltk.report.page import write_report  # Matplotlib and scikit-learn are slow to import.
+
+                examples, scatters = samples.illustrations(self.trainer, self._sample)
+                write_report(folder, results, pictures, metrics, examples, scatters, self.skipped)
+            folder.record(scored=scored_sets(self.recipe))
+            files.write_json(folder.results, results)
+        except BaseException:
+            console.say("note", f"the training is saved in {folder}, and the same command carries on from its end")
+            raise
+        finally:
+            self._record_skipped()
+        summary.announce_run(results, folder)
+        return results
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every process must call it. Only the main one's is whole."""
+        self.metrics.settle(self.trainer.done)
+        positions, reasons = zip(*gather_object([(self.feed.position(), self.skipped.reasons)]), strict=True)
+        for some in reasons:
+            self.skipped.reasons.update(some)
+        return self.trainer.state_dict() | {
+            "data": self.feed.fingerprint,
+            "withheld": self.scorer.withheld,
+            "positions": positions,
+            "metrics": self.metrics.state(),
+            "seconds": self.seconds(),
+            "exploded": checkpoints.largest_weight(self.objective) > self.weight_limit,
+        }
+
+    def save(self) -> None:
+        state = self.state_dict()
+
+        def write() -> None:
+            checkpoints.check_finite(self.objective, self.trainer.done)
+            self.checkpoints.save(state)
+
+        distributed.on_main(write)
+        self._record_skipped()
+
+    def seconds(self) -> float:
+        """Since the run began, without the time between a stop and its resumption."""
+        return self.saved.get("seconds", 0) + time.monotonic() - self.started
+
+    def _latest_counters(self) -> dict[str, Any]:
+        if self.changes.keys() - LENGTH:
+            self.checkpoints.drop_exploded()
+        if self.folder.finished and not self.checkpoints.latest():
+            raise UserError(f"{self.folder} has no checkpoint to go on from. Set another output=DIR.")
+        return self.checkpoints.counters()
+
+    def _open_feed(self) -> None:
+        recipe, saved = self.recipe, self.saved
+        if saved:
+            self.skipped.load(self.folder.skipped)
+        if saved and saved.get("withheld", 0) != self.scorer.withheld:
+            raise UserError(
+                f"{self.folder} began with other labels held back for scoring. Set data.val as it was then."
+            )
+        try:
+            self.feed = feeding.open_feed(
+                self.scorer.training_source,
+                recipe.data,
+                recipe.train,
+                self.canvas,
+                self.device,
+                self.skipped,
+                self.bands,
+                largest_view=None if self.chosen else self.largest_view,
+                saved=saved.get("data"),
+            )
+        except UserError:
+            if self.skipped.reasons and self.accelerator.is_main_process and not self.folder.has_work:
+                self.folder.write_recipe(recipe.table())
+                self._record_skipped()
+            raise
+        self.canvas = self.feed.canvas
+        if saved and not self.feed.continues(saved["data"]):
+            raise UserError(
+                f"data.train has changed since {self.folder} was saved at step {saved['step']:,}. "
+                "Restore the data to resume, or set another output=DIR to start again."
+            )
+
+    def _prepare_folder(self, steps: int) -> None:
+        folder, done = self.folder, self.saved.get("step", 0)
+        if self.changes.keys() & LENGTH and steps <= done:
+            raise different_run(folder, self.changes)
+        before = folder.read_provenance() if self.saved else {}
+        if folder.finished:
+            folder.results.replace(folder.path / f"results-{done:09d}.json")
+        folder.write_recipe(self.recipe.table())
+        for code in self.request.code:
+            with files.replacing(folder.plugins / code.name) as draft:
+                draft.write_bytes(code.text)
+        cached = isinstance(self.feed, CachedFeed)
+        same = self.scorer.training_source is self.source
+        folder.record(
+            **self.request.provenance(),
+            folder=os.path.abspath(folder.path),
+            began_at_format=before.get("began_at_format", 1) if self.saved else runs.FORMAT,
+            changes=[*before.get("changes", []), *summary.changes_in_words(self.changes, done)],
+            diverged=False,
+            trackers=before.get("trackers", {}),
+            data=self.feed.fingerprint if same else training_set(self.source, cached),
+            cached=cached,
+            bands=self.bands.as_json(),
+            channels=self.bands.count,
+            canvas=self.canvas,
+            size=self.context.size,
+        )
+        if not self.saved:
+            folder.skipped.unlink(missing_ok=True)
+            self._export(self.objective.encoder.start(), folder.start)
+        self._record_skipped()
+
+    def _checks(self) -> Iterator[Check]:
+        recipe, encoder = self.recipe, self.objective.encoder
+        if recipe.evaluation.every:
+            monitor = keeping_modes(encoder)(self.scorer.monitor(encoder))
+            yield recipe.evaluation.every, partial(distributed.on_main, monitor)
+        if recipe.schedule_name == "plateau":
+            with under("data.val"):
+                val = open_source(recipe.data.val, recipe.data.layout, recipe.data, "val")
+                watch = samples.plateau_check(self.trainer, partial(self._sample, source=val), self.batch_size)
+            epoch = (self.feed.count or self.batch_size * self.trainer.steps / 30) / self.batch_size
+            yield recipe.schedule.every or math.ceil(epoch), watch
+
+    def _log(self, pace: Pace, checks: list[Callable[[], dict[str, float]]]) -> str:
+        self.metrics.settle(self.trainer.done)
+        extras = {"lr": self.trainer.lr, **pace.read()}
+        for check in checks:
+            extras |= check()
+        line = self.metrics.write(self.trainer.done, extras)
+        pace.restart()
+        return f"loss {line['loss']:.3f}  {line['images_per_second']:,.0f} img/s  {line['data_wait']:.0%} waiting"
+
+    def _sample(self, count: int, source: Source | None = None) -> Batch:
+        """A fixed choice of images on the training canvas, labelled as the training set is."""
+        if source is None and isinstance(self.feed, CachedFeed):
+            return self.feed.images.take(samples.shuffled_rows(len(self.feed.images))[:count])
+        records = (source or self.scorer.training_source).sample(count, labelled_first=False)
+        read = partial(stretch, canvas=self.canvas, bands=self.bands)
+        images = readable(records, read, self.skipped, torch.get_num_threads())
+        return collate(images, self.canvas, self.source if self.source.counted else Names(), self.bands)
+
+    def _export(self, encoder: Encoder, path: Path) -> None:
+        export(encoder, path, self.context, self.recipe.encoder.options)
+
+    def _record_skipped(self) -> None:
+        if self.skipped.reasons and self.accelerator.is_main_process:
+            files.write_text(self.folder.skipped, urls.cleaned(self.skipped.as_lines()))

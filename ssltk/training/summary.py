@@ -1,0 +1,125 @@
+"""What a run says of itself: on the console as it starts and ends, and under "run" in results.json."""
+
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ssltk import console
+from ssltk.data.cached import CachedFeed
+from ssltk.evaluation.results import announce
+from ssltk.recipe.reading import shown
+from ssltk.runs import RunFolder
+from ssltk.training.objective import Weighted
+from ssltk.training.resuming import Changes
+from ssltk.views.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from ssltk.training.run import Run
+
+PACKAGES = ("ssltk", "torch", "torchvision", "timm", "accelerate", "webdataset", "pillow")
+Lines = list[dict[str, float]]
+
+
+def describe(run: "Run") -> None:
+    console.say("train", f"{run.source}; {'cached' if isinstance(run.feed, CachedFeed) else 'streamed'}")
+    run.scorer.describe()
+    console.say("images", f"{run.bands}, on a canvas of {run.canvas} px")
+    if run.skipped.reasons:
+        console.say("skipped", f"{run.skipped.summary()} (all are in {run.folder.skipped.name})")
+    pipelines = [part for part in run.method.views.modules() if isinstance(part, Pipeline)]
+    if left_out := dict.fromkeys(name for pipeline in pipelines for name in pipeline.left_out):
+        console.say("note", f"left out, since these images are not RGB: {', '.join(left_out)}")
+    encoder = run.recipe.table()["encoder"]
+    millions = sum(parameter.numel() for parameter in run.objective.encoder.parameters()) / 1e6
+    terms = " + ".join(term.name for term in run.objective.terms)
+    console.say("method", f"{terms} on {encoder.get('model', encoder['name'])} ({millions:.1f}M parameters)")
+    console.say("device", ", ".join(_setup(run)))
+    steps, size = run.trainer.steps, run.context.size
+    console.say("plan", f"{steps:,} steps of {run.batch_size} images at {size} px, into {run.folder}")
+    if run.saved and run.folder.read_provenance()["began_at_format"] == 1:
+        console.say("note", f"an earlier ssltk began this run, so it keeps the settings in {shown(run.folder.recipe)}")
+    for change in changes_in_words(run.changes, run.saved.get("step", 0)):
+        console.say("note", change)
+
+
+def _setup(run: "Run") -> Iterator[str]:
+    yield torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else run.device.type
+    yield run.precision
+    threads = torch.get_num_threads()
+    yield "1 thread" if threads == 1 else f"{threads} threads"
+    if run.accelerator.num_processes > 1:
+        yield f"{run.accelerator.num_processes} processes"
+    if run.trainer.compiled:
+        yield "compiled"
+    if run.trainer.replay:
+        yield "replayed"
+
+
+def changes_in_words(changes: Changes, step: int) -> list[str]:
+    return [
+        f"from step {step:,}, {key} is {'unset' if new is None else new}, not {'unset' if old is None else old}"
+        for key, (old, new) in changes.items()
+    ]
+
+
+def facts(run: "Run", metrics: Lines) -> dict[str, Any]:
+    bounds = {}
+    for term in run.objective.terms:
+        logs = _final_logs(term, metrics)
+        if term.weight.bounded and "measure" in logs:
+            bounds[term.name] = {x: logs[x] for x in ("at_most", "at_least", "measure", "multiplier") if x in logs}
+    return {
+        "folder": str(run.folder.path),
+        "steps": run.trainer.steps,
+        "batch_size": run.batch_size,
+        "size": run.objective.encoder.size,
+        "data": str(run.source),
+        "images": str(run.bands),
+        "canvas": run.canvas,
+        "precision": run.precision,
+        "training_seconds": run.training_seconds,
+        "evaluation_seconds": run.seconds() - run.training_seconds,
+        "skipped_images": len(run.skipped.reasons),
+        "bounds": bounds,
+        "profile": run.trainer.stopwatch.shares() if run.trainer.stopwatch else {},
+        "snippet": run.objective.encoder.snippet(Path(shown(run.folder.encoder))),
+        "plugins": {code.name: code.digest for code in run.request.code},
+        "versions": {package: metadata.version(package) for package in PACKAGES},
+    }
+
+
+def reviews(run: "Run", metrics: Lines, results: dict[str, Any]) -> list[str]:
+    """The notes on changes in mid-run, and those that the terms make on themselves."""
+    notes = list(run.folder.read_provenance()["changes"])
+    for term in run.objective.terms:
+        notes += [f"{term.name}: {note}" for note in term.criterion.review(_final_logs(term, metrics), results)]
+    return notes
+
+
+def _final_logs(term: Weighted, metrics: Lines) -> dict[str, float]:
+    """The means of a term's values over the last tenth of the run, and its bound."""
+    tail = [line for line in metrics if line["step"] > 0.9 * metrics[-1]["step"]]
+    keys = dict.fromkeys(key for line in tail for key in line if key.partition("/")[0] == term.name)
+    logs = {key.partition("/")[2] or "loss": fmean(line[key] for line in tail if key in line) for key in keys}
+    limits = {"at_most": term.weight.settings.at_most, "at_least": term.weight.settings.at_least}
+    return {kind: limit for kind, limit in limits.items() if limit is not None} | logs
+
+
+def announce_run(results: dict[str, Any], folder: RunFolder) -> None:
+    run = results["run"]
+    announce(results)
+    for name, bound in run["bounds"].items():
+        kind = "at_most" if "at_most" in bound else "at_least"
+        ended = f"ends at {bound['measure']:.3g} with a multiplier of {bound['multiplier']:.3g}"
+        console.say("bound", f"{name} {ended}, for {kind} = {bound[kind]:g}")
+    if run["profile"]:
+        console.say("profile", ", ".join(f"{section} {share:.1%}" for section, share in run["profile"].items()))
+    if run["skipped_images"]:
+        console.say("skipped", f"{run['skipped_images']:,} unreadable, named in {shown(folder.skipped)}")
+    console.say("results", ", ".join(shown(file) for file in (folder.results, folder.report) if file.exists()))
+    for number, line in enumerate(run["snippet"]):
+        console.say("" if number else "load it", line)
