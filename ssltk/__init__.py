@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ssltk.commands.embed import embed as embed
     from ssltk.commands.eval import evaluate as evaluate
+    from ssltk.commands.export import export as export
+    from ssltk.commands.neighbours import neighbours as neighbours
+    from ssltk.commands.predict import predict as predict
     from ssltk.contracts.batch import Batch as Batch
     from ssltk.contracts.batch import Continuous as Continuous
     from ssltk.contracts.batch import Discrete as Discrete
@@ -44,6 +47,9 @@ _MODULES = {
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
     "commands.embed": ["embed"],
+    "commands.export": ["export"],
+    "commands.neighbours": ["neighbours"],
+    "commands.predict": ["predict"],
     "commands.eval": ["evaluate"],
     "training.command": ["train"],
     "layers": ["Frozen", "MovingAverage", "cosine_distance", "mlp"],

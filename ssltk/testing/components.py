@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,10 +15,14 @@ from torch import Tensor
 from ssltk.contracts.batch import Discrete, Layout, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Features
+from ssltk.contracts.step import Step
+from ssltk.contracts.terms import Head
 from ssltk.encoders.export import export
 from ssltk.errors import UserError
 from ssltk.evaluation.results import numbers_of
 from ssltk.evaluation.scoring import scores_of
+from ssltk.hookspecs import hookimpl
+from ssltk.testing.replaying import check_replay
 from ssltk.testing.trial import (
     IMAGES,
     NAMES,
@@ -51,13 +56,15 @@ def check_augmentation(cls: type, **options: Any) -> None:
     expect(changed.equal(augmentation.apply(pixels, drawn)), cls, "apply is random. Move every random choice to draw.")
     alone = augmentation.apply(pixels[-1:], {name: value[-1:] for name, value in drawn.items()})
     expect(alone.allclose(changed[-1:], atol=1e-4), cls, "an image's result depends on the rest of the batch.")
+    augmentations = {"crop": {}, SUBJECT: options}
+    check_replay(cls, Trial(recipe.registry, {"views": {"augmentations": augmentations}}))
 
 
 def check_view_generator(cls: type, **options: Any) -> None:
     """Its views follow the generator, and match its `sizes`, `layouts` and `groups`."""
     with _refusals(cls):
         recipe = Trial(registry_with("view_generator", cls), {"views": {"name": SUBJECT, **options}}).recipe()
-        generator = recipe.views.build(Context(NAMES, recipe.build_augmentation))  # type: ignore[arg-type]
+        generator = recipe.views.build(Context(NAMES, recipe.build_augmentation))
     sizes = getattr(generator, "sizes", None)
     expect(sizes, cls, "set self.sizes to each view's name and side.")
     views, again = (generator(batch_at(0), torch.Generator().manual_seed(0)) for _ in range(2))
@@ -70,6 +77,15 @@ def check_view_generator(cls: type, **options: Any) -> None:
     for group in generator.groups:
         alike = len({generator.sizes.get(name) for name in group} | {generator.sizes.get(group[0], 0)}) == 1
         expect(alike, cls, f"the group {group} must name views of one size.")
+    recipe.registry.add(SimpleNamespace(ssltk_heads=hookimpl(lambda: {"any": _AnyViews})), "ssltk.testing")
+    check_replay(cls, Trial(recipe.registry, {"views": {"name": SUBJECT, **options}, "head": {"name": "any"}}))
+
+
+class _AnyViews(Head):
+    replayable = True
+
+    def forward(self, step: Step) -> Tensor:
+        return torch.stack([step.features(view).square().mean() for view in step.views]).sum()
 
 
 def check_encoder(cls: type, *, size: int = SIZE, **options: Any) -> None:
@@ -82,6 +98,7 @@ def check_encoder(cls: type, *, size: int = SIZE, **options: Any) -> None:
                 expect(advance(trainer, 2)[-1]["loss"].isfinite(), cls, f"its features are not finite in {dtype}.")
         encoder, context = trainer.objective.encoder, trial.rehearsed().context
         export(encoder, Path(folder) / "encoder", context, trial.recipe().encoder.options)
+    check_replay(cls, trial)
     breaks = graph_breaks(encoder, torch.rand(2, 3, size, size))
     expect(not breaks, cls, f"torch.compile breaks the graph: {'; '.join(breaks)}.")
 

@@ -14,6 +14,7 @@ from ssltk.errors import OptionError
 from ssltk.recipe.merge import Table
 from ssltk.registry import Registry
 from ssltk.testing.processes import in_two_processes
+from ssltk.testing.replaying import check_replay
 from ssltk.testing.trial import (
     SIZE,
     SUBJECT,
@@ -42,7 +43,8 @@ def check_constraint(cls: type, *, same_gradients: bool = False, **options: Any)
         try:
             trials[head] = _fitting(registry, {"head": narrow_head(registry, head), "constraints": {SUBJECT: options}})
         except OptionError as error:
-            refusals += [f"{error.problem} (under {head})"] * error.key.startswith("constraints")
+            if error.key.startswith("constraints"):
+                refusals.append(f"{error.problem} (under {head})")
     expect(trials, cls, f"every head refuses it: {' '.join(refusals[:3])}")
     for trial in trials.values():
         _check_finite(cls, trial)
@@ -80,6 +82,7 @@ def _fitting(registry: Registry, changes: Table) -> Trial:
 def _check_term(cls: type, trial: Trial, same_gradients: bool) -> None:
     _check_gradients(cls, trial)
     _check_finite(cls, replace(trial, dtype=torch.bfloat16))
+    check_replay(cls, trial)
     _check_checkpoint(cls, trial)
     _check_processes(cls, trial, same_gradients)
     _check_compilation(cls, trial)
@@ -112,14 +115,13 @@ def _check_gradients(cls: type, trial: Trial) -> None:
 
 def _check_checkpoint(cls: type, trial: Trial) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        checkpoints = Checkpoints(Path(folder), None)
+        checkpoints = Checkpoints(Path(folder))
         with trial.trainer() as trainer:
             advance(trainer, 2)
-            checkpoints.save(trainer.accelerator, trainer.objective, {"step": 2})
+            checkpoints.save(trainer.state_dict())
             unbroken = [readings[SUBJECT] for readings in advance(trainer, 2)]
         with trial.trainer() as trainer:
-            checkpoints.load(trainer.accelerator)
-            trainer.done = 2
+            checkpoints.load(trainer.load_state_dict)
             resumed = [readings[SUBJECT] for readings in advance(trainer, 2)]
     advice = "Keep what changes in buffers (register_buffer) or in get_extra_state, and draw only with torch."
     expect(unbroken == resumed, cls, f"its loss differs after a checkpoint is restored. {advice}")
@@ -147,7 +149,18 @@ def _check_processes(cls: type, trial: Trial, same_gradients: bool) -> None:
         one, two = (torch.cat([part[name].flatten() for name in alone]) for part in (alone, first["gradients"]))
         gap = (one - two).norm() / one.norm()
         advice = "Use step.gather wherever the loss mixes images."
+        if gap >= 1e-3 and _draws_globally(trial):
+            advice = (
+                "It draws from torch's global generator, which differs by process. Use step.random or step.generator."
+            )
         expect(gap < 1e-3, cls, f"two processes' gradients differ from one's by {gap:.1%}. {advice}")
+
+
+def _draws_globally(trial: Trial) -> bool:
+    method = trial.rehearsed()
+    method.objective.generator, before = torch.Generator(), torch.get_rng_state()
+    method.objective(*_inputs(method))
+    return not torch.get_rng_state().equal(before)
 
 
 def _check_compilation(cls: type, trial: Trial) -> None:

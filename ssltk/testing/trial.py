@@ -9,26 +9,27 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from ssltk import distributed
+from ssltk import distributed, patches
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
 from ssltk.hookspecs import hookimpl
+from ssltk.made_up import made_up_batch
 from ssltk.recipe.merge import Table, merge
 from ssltk.recipe.options import options_of
 from ssltk.recipe.reading import Draft
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import KINDS, Registry
 from ssltk.training.assembly import Method, assemble
-from ssltk.training.placement import place
-from ssltk.training.precision import forget_state
-from ssltk.training.rehearsal import made_up_batch, rehearse
+from ssltk.training.rehearsal import rehearse
+from ssltk.training.replay import Recorder
 from ssltk.training.trainer import Trainer
 
 SUBJECT = "subject"
-SIZE, IMAGES, STEPS = 32, 16, 4
+SIZE, IMAGES, STEPS = 32, 16, 8
 NAMES = Names(classes=("a", "b", "c"), domains=("one", "other"))
 CPU = torch.device("cpu")
 
@@ -41,17 +42,38 @@ def expect(condition: object, cls: type, advice: str) -> None:
 class TinyEncoder(Encoder):
     """It has no BatchNorm, so two processes can give the gradients of one."""
 
+    replayable = True
+    patch_size = 4
+
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.stages = nn.ModuleList(
             nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(1, outputs), nn.GELU())
-            for inputs, outputs in pairwise((3, 8, 12))
+            for inputs, outputs in pairwise((context.channels, 8, 12))
         )
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         first = self.stages[0](pixels - 0.5)
         second = self.stages[1](first)
-        return {"stage1": first, "stage2": second, "features": second.mean((2, 3))}
+        patches = rearrange(second, "b c h w -> b (h w) c")
+        return {"patches": patches, "stage1": first, "stage2": second, "features": second.mean((2, 3))}
+
+    def forward_masked(self, pixels: Tensor, mask: Tensor, keep: int | None) -> dict[str, Tensor]:
+        hidden = repeat(mask, "b (h w) -> b 1 (h 4) (w 4)", h=pixels.shape[2] // 4)
+        layers = self(pixels.masked_fill(hidden, 0.5))
+        if keep is None:
+            return layers
+        visible = mask.int().argsort(dim=1, stable=True)[:, :keep, None]
+        return layers | {"patches": layers["patches"].gather(1, visible.expand(-1, -1, 12))}
+
+
+def tiny_teacher(name: object, size: int | None = None, channels: int | None = None) -> Encoder:
+    """It stands for any model that a term asks for, so that a check downloads nothing."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        teacher = TinyEncoder(Context(channels=channels or 3)).eval()
+    teacher.size = size or SIZE // 2
+    return teacher
 
 
 def registry_with(kind: str, cls: type) -> Registry:
@@ -64,8 +86,9 @@ def registry_with(kind: str, cls: type) -> Registry:
 
 
 def narrow_head(registry: Registry, name: str) -> Table:
-    widths = [option for option in options_of(registry.find("head", name)) if option.endswith(("_dim", "prototypes"))]
-    return {"name": name, **dict.fromkeys(widths, 16)}
+    options = [x.name for x in options_of(registry.find("head", name)).values() if x.default is not None]
+    widths = {option: 16 for option in options if option.endswith(("_dim", "prototypes"))}
+    return {"name": name, **widths, **{option: 1 for option in options if option.endswith("_depth")}}
 
 
 @dataclass(frozen=True)
@@ -85,20 +108,24 @@ class Trial:
         }
         return Recipe(Draft(merge(table, self.changes)), self.registry)
 
+    def assembled(self) -> Method:
+        method = assemble(self.recipe(), Context(NAMES, load_encoder=tiny_teacher))
+        method.place(CPU, self.dtype)
+        return method
+
     def rehearsed(self) -> Method:
-        method = assemble(self.recipe(), NAMES)
-        place(method, CPU, self.dtype)
+        method = self.assembled()
         rehearse(method, SIZE, CPU)
         return method
 
     @contextmanager
-    def trainer(self) -> Iterator[Trainer]:
-        forget_state()
+    def trainer(self, recorder: Recorder | None = None, steps: int = STEPS) -> Iterator[Trainer]:
+        patches.forget_accelerate_state()
         try:
             accelerator = Accelerator(cpu=True, mixed_precision="no")
-            yield Trainer(self.rehearsed(), self.recipe(), accelerator, STEPS, compiled=False)
+            yield Trainer(self.rehearsed(), self.recipe(), accelerator, steps, recorder=recorder)
         finally:
-            forget_state()
+            patches.forget_accelerate_state()
 
 
 def batch_at(step: int) -> Batch:
@@ -108,7 +135,7 @@ def batch_at(step: int) -> Batch:
 
 
 def advance(trainer: Trainer, steps: int) -> list[dict[str, Tensor]]:
-    return [trainer.step(batch_at(trainer.done)) for _ in range(steps)]
+    return [{name: x.clone() for name, x in trainer.step(batch_at(trainer.done)).items()} for _ in range(steps)]
 
 
 def graph_breaks(function: Any, *inputs: Any) -> list[str]:
@@ -120,4 +147,6 @@ def graph_breaks(function: Any, *inputs: Any) -> list[str]:
         f"{str(x.reason).splitlines()[0]} at {x.user_stack[-1].filename}:{x.user_stack[-1].lineno}"
         for x in found.break_reasons
     ]
-    return places or ["somewhere that it does not name"] * (found.graph_count != 1)
+    if not places and found.graph_count != 1:
+        return ["somewhere that it does not name"]
+    return places

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssltk import patches
 from ssltk.contracts.batch import Batch, View
-from ssltk.contracts.context import Context, Inventory
+from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
 from ssltk.encoders.loading import load_encoder
@@ -69,24 +69,20 @@ class Method:
         return type(self.views).forward is ViewGenerator.forward
 
 
-def assemble(
-    recipe: Recipe, inventory: Inventory, channels: int = 3, images: int | None = None, size: int | None = None
-) -> Method:
-    """Each component has a seed of its own, so adding a constraint changes nobody else's starting weights.
+def assemble(recipe: Recipe, context: Context) -> Method:
+    """`context` describes the images, and its size is what views.size = "auto" stands for.
 
-    `size` is what views.size = "auto" stands for.
+    Each component has a seed of its own, so adding a constraint changes nobody else's starting weights.
     """
-    seed = recipe.train.seed
-    context = Context(
-        inventory,
-        recipe.build_augmentation,
-        recipe.train.batch_size,
-        channels=channels,
-        images=images,
-        load_encoder=partial(load_encoder, registry=recipe.registry),
+    seed, chosen = recipe.train.seed, {"size": context.size} if recipe.chooses_size and context.size else {}
+    context = replace(
+        context,
+        build_augmentation=recipe.build_augmentation,
+        batch_size=recipe.train.batch_size,
+        load_encoder=context.load_encoder or partial(load_encoder, registry=recipe.registry),
     )
     torch.manual_seed(derive(seed, "views"))
-    views = recipe.views.build(context, **({"size": size} if recipe.chooses_size and size else {}))
+    views = recipe.views.build(context, **chosen)
     if not getattr(views, "sizes", None):
         raise OptionError("views", f"{type(views).__name__} must set self.sizes to each view's name and side.")
     context = replace(context, views=views.sizes, layouts=views.layouts, size=next(iter(views.sizes.values())))
@@ -99,7 +95,7 @@ def assemble(
     encoder = recipe.encoder.build(replace(context, views=views.sizes | smaller))
     encoder.size = encoder.size or context.size
     with keeping_modes(encoder):
-        context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size, channels))
+        context = replace(context, encoder=encoder, layers=measure_layers(encoder, context.size, context.channels))
     _set_training(encoder)
 
     terms: list[Weighted] = []

@@ -15,7 +15,7 @@ from accelerate.utils import gather_object
 
 from ssltk import console, distributed, files, runs, urls
 from ssltk.contracts.batch import Batch
-from ssltk.contracts.context import Names
+from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
 from ssltk.data import feeding
 from ssltk.data.bands import Bands, choose_bands
@@ -74,11 +74,11 @@ class Run:
             raise OptionError("schedule.name", "plateau watches the loss on data.val, which is not set.")
         with under("data.train"):
             self.bands = Bands.from_json(self.chosen["bands"]) if self.chosen else choose_bands(source, recipe.data)
-        size = self.chosen.get("size")
+        size = self.chosen.get("size", 0)
         if recipe.chooses_size and not size:
             encoder: Any = recipe.encoder.cls
             size = encoder.view_size(recipe.encoder.options, source.longest_side() or None, self.device)
-        self.method = assemble(recipe, source, self.bands.count, source.length, size)
+        self.method = assemble(recipe, Context(source, size=size, channels=self.bands.count, images=source.length))
         self.objective, self.context = self.method.objective, self.method.context
         self.objective.encoder.extras["bands"] = self.bands.as_json()
         self.largest_view = max(self.context.views.values())

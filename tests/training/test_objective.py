@@ -6,10 +6,11 @@ import torch
 from collection import metrics_of
 
 import ssltk
+from ssltk.hardware import to_channels_last
+from ssltk.patches import avoid_onednn_faults
 from ssltk.recipe.settings import Weighting
 from ssltk.testing.trial import CPU, Trial, advance, batch_at, registry_with
 from ssltk.training.assembly import assemble
-from ssltk.training.placement import avoid_onednn_faults, to_channels_last
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.weights import Weight
 
@@ -63,7 +64,7 @@ def test_the_distance_of_fp16_zeros_is_finite():
 
 
 def test_the_rehearsal_leaves_no_trace_but_freezes_what_is_unused():
-    method = assemble(trial({"constraints": {"subject": {}}}).recipe(), ssltk.Context().inventory)
+    method = assemble(trial({"constraints": {"subject": {}}}).recipe(), ssltk.Context())
     before = {name: value.clone() for name, value in method.objective.state_dict().items() if "lazy" not in name}
     rehearse(method, 32, CPU)
     assert all(method.objective.state_dict()[name].equal(value) for name, value in before.items())

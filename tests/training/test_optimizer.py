@@ -8,8 +8,8 @@ import ssltk
 from ssltk.heads.simsiam import SimSiam
 from ssltk.recipe import settings
 from ssltk.testing.trial import Trial, advance, registry_with
-from ssltk.training import optimizer, precision
-from ssltk.training.optimizer import Plateau, Schedule
+from ssltk.training import optimizers, precision
+from ssltk.training.schedule import Plateau, Schedule
 
 
 def rates(schedule, steps, **group):
@@ -75,7 +75,7 @@ def test_gradients_are_clipped():
 def test_muon_avoids_bf16_on_a_cpu_that_lacks_it(monkeypatch):
     muon = sys.modules["timm.optim.muon"]
     monkeypatch.setattr(muon, "zeropower_via_newtonschulz", muon.zeropower_via_newtonschulz)
-    monkeypatch.setattr(optimizer, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(optimizers, "cpu_has_bf16", lambda: False)
     kinds, addmm = set(), torch.addmm
     monkeypatch.setattr(torch, "addmm", lambda *x, **options: (kinds.add(x[0].dtype), addmm(*x, **options))[1])
     with trial(name="muon").trainer() as trainer:
