@@ -106,7 +106,7 @@ def assemble(recipe: Recipe, context: Context) -> Method:
         torch.manual_seed(derive(seed, choice.key))
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
         context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
-    objective = Objective(encoder, terms, views.groups, len(inventory.domains))
+    objective = Objective(encoder, terms, views.groups, len(context.domains))
     if recipe.train.noisy_teachers:
         objective.train()
     return Method(views, objective, context, resolution)
