@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ssltk.data.cached import content_fingerprint
+from ssltk.data.preloading import content_fingerprint
 from ssltk.data.sources import Source, open_source
 from ssltk.errors import UserError, under
 from ssltk.recipe.resolved import Recipe

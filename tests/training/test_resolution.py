@@ -35,7 +35,7 @@ def test_views_grow_and_the_export_has_the_full_size(train, monkeypatch, encoder
     [
         (["schedule.resolution=[1.0, 0.5]"], "must end in 1.0"),
         (["schedule.resolution=[16, 32]"], "schedule.resolution"),
-        (["schedule.resolution=[0.6, 1.0]", *VIT], "0.6 makes views of 10 px"),
+        (["schedule.resolution=[0.6, 1.0]", *VIT], "at 0.6 has 10 px"),
     ],
 )
 def test_a_resolution_that_cannot_work_is_refused_before_training(train, tmp_path, overrides, message):

@@ -16,7 +16,11 @@ def test_a_run_fills_its_folder(train, capsys):
     assert json.loads(Path("run/results.json").read_text()) == results
     assert {"top1", "untrained", "domains", "settings"} <= results["knn"].keys()
     assert results["knn"]["domains"].keys() == results["knn"]["untrained"]["domains"].keys() == {"day", "night"}
-    assert sorted(file.name for file in Path("run/encoder").iterdir()) == ["config.json", "model.safetensors"]
+    assert sorted(file.name for file in Path("run/encoder").iterdir()) == [
+        "config.json",
+        "model.safetensors",
+        "ssltk.json",
+    ]
     lines = metrics_of("run")
     assert [line["step"] for line in lines] == [2, 4]
     for line in lines:
@@ -67,7 +71,7 @@ def test_the_default_folder_has_a_hash_only_when_the_training_changes(tiny):
 
     assert folder() == folder("train.log_every=1", "train.seed=0") == "tiny"
     assert folder("train.seed=1") == folder("train.seed=1", "train.log_every=1") != folder("train.seed=2")
-    assert folder("views.augmentations.flip={}") != folder("views.augmentations.crop={}")
+    assert folder("views.augmentations.flip=false") != folder("views.augmentations.crop=false")
 
 
 def test_without_val_a_tenth_is_held_out_of_the_bank(train):
