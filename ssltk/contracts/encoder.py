@@ -67,7 +67,7 @@ class Encoder(nn.Module):
     @classmethod
     def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:
         """What views.size = "auto" stands for, given the recipe's options and the images' longest side, if known."""
-        return min(image_side or 224, 112 if device.type == "cpu" else 224)
+        return min(image_side or 224, 96 if device.type == "cpu" else 224)
 
     def framing(self, size: int) -> "Framing":
         return Framing(size, self.crop_pct, self.crop_mode, self.interpolation)

@@ -125,6 +125,26 @@ class TimmEncoder(Encoder):
         start.extras = self.extras
         return start
 
+    @classmethod
+    def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:
+        """Whole patches, and a pretrained model's own size if it takes no other."""
+        source = _source_of(options["model"])
+        pretrained = source.names_weights if options["pretrained"] is None else options["pretrained"]
+        if pretrained and image_side:  # Its filters expect more pixels than small images have.
+            image_side = max(2 * image_side, 96)
+        side = super().view_size(options, image_side, device)
+        if isinstance(source, ModuleSource):
+            return side
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            model = source.create(False, options["args"], source.best_size, source.channels, other_sizes=True).eval()
+            patch = patch_side(model) or 1
+            side = min(max(round(side / patch), 1) * patch, source.best_size)
+            try:
+                model(torch.zeros(1, source.channels, side, side))
+            except (RuntimeError, AssertionError, ValueError, IndexError):
+                return source.best_size
+        return side
+
     def export(self, folder: Path) -> None:
         safetensors.torch.save_file(plain_weights(self.model), folder / WEIGHTS)
         if isinstance(self.source, ModuleSource):

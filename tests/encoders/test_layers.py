@@ -186,3 +186,19 @@ def test_timms_exemptions_from_decay_are_found_by_whole_name_or_by_part():
     assert build(model="test_vit").no_weight_decay() == {"model.pos_embed", "model.cls_token"}
     tables = {f"model.layers.{stage}.blocks.0.attn.relative_position_bias_table" for stage in range(4)}
     assert build(**SWIN).no_weight_decay() == tables
+
+
+@pytest.mark.parametrize(
+    ("options", "image_side", "device", "side"),
+    [
+        ({"model": "test_resnet"}, 32, "cuda", 32),
+        ({"model": "test_resnet"}, None, "cpu", 96),
+        ({"model": "test_resnet.r160_in1k"}, 32, "cpu", 96),
+        ({"model": "test_resnet.r160_in1k"}, 4000, "cuda", 160),
+        ({"model": "test_vit.r160_in1k", "args": {"patch_size": 14, "img_size": 154}}, 4000, "cpu", 98),
+        ({"model": "test_vit.r160_in1k"}, 70, "cuda", 144),
+        ({**LEVIT, "pretrained": True}, 4000, "cpu", 224),
+    ],
+)
+def test_the_automatic_view_size_suits_the_images_the_device_and_the_model(options, image_side, device, side):
+    assert TimmEncoder.view_size({"pretrained": None, "args": {}} | options, image_side, torch.device(device)) == side
