@@ -11,7 +11,7 @@ from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.records import Record
-from ssltk.resizing import FEWEST, Pixels, as_image, resized, size_of
+from ssltk.resizing import Pixels, as_image, resized, size_of
 
 Stretched = tuple[np.ndarray, float]
 """[canvas, canvas, channels], and the image's true aspect."""
@@ -28,8 +28,6 @@ def on_canvas(image: Pixels, canvas: int, bands: Bands) -> Stretched:
     factors = (max(width // (3 * canvas), 1), max(height // (3 * canvas), 1))
     if factors != (1, 1) and not bands.ranges:
         image = as_image(image).reduce(factors)  # Averaging whole blocks first is cheap, and saves memory.
-    if isinstance(image, np.ndarray) and height > canvas and width * canvas >= FEWEST:
-        image = resized(image, width, canvas, "bilinear").numpy()  # The slower, horizontal pass then has fewer rows.
     fits = size_of(image) == (canvas, canvas)
     pixels = np.asarray(image) if fits else resized(image, canvas, canvas, "bilinear").numpy()
     return (pixels.repeat(bands.count, 2) if pixels.shape[2] == 1 else np.ascontiguousarray(pixels)), width / height

@@ -112,7 +112,7 @@ def encode(raster: Raster) -> bytes:
         photometric="rgb" if colour else "minisblack",
         planarconfig="contig" if bands > 1 else None,
         extrasamples=[EXTRASAMPLE.UNASSALPHA] if raster.alpha else [0] * (bands - (3 if colour else 1)),
-        extratags=[] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, repr(raster.nodata), True)],
+        extratags=[] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)],
         compression="zlib",
         metadata=None,
         maxworkers=1,

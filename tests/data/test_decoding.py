@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -6,8 +7,9 @@ import pytest
 from collection import encoded, photo
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
+from ssltk.data import decoding
 from ssltk.data.decoding import Unreadable, decode
 
 PHOTO = photo()
@@ -107,3 +109,49 @@ def test_a_damaged_file_decodes_or_is_unreadable(format, at, junk, cut):
     except Unreadable:
         return
     assert mode == "RGB"
+
+
+def test_an_image_that_would_take_too_much_memory_is_refused_from_the_header():
+    with pytest.raises(Unreadable, match=r"24000 x 24000 takes 3\.5 GB to decode, which is over the limit of 2\.4 GB"):
+        decode(png(24_000, 24_000, 16, 2, b""))
+
+
+def test_running_out_of_memory_skips_one_image(monkeypatch):
+    def fail(image):
+        raise MemoryError
+
+    monkeypatch.setattr(decoding, "over_white", fail)
+    with pytest.raises(Unreadable, match="not enough memory"):
+        decode(encoded(PHOTO, "BMP"))
+
+
+@pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("P", "GIF"), ("RGB", "TIFF")])
+def test_a_huge_image_is_shrunk_as_it_is_read(mode, format, monkeypatch):
+    monkeypatch.setattr(decoding, "HUGE", 100_000)
+    large = photo(640, 480)
+    small = decode(encoded(large.convert(mode), format), side=8)
+    assert small.width <= 160
+    assert np.abs(np.asarray(small).astype(int) - np.asarray(large.resize(small.size))).mean() < 6
+
+
+def test_a_jpeg_has_pillows_pixels_and_is_unreadable_when_cut_short():
+    content = encoded(photo(160, 120), "JPEG")
+    assert gap(content, Image.open(io.BytesIO(content))) == 0
+    with pytest.raises(Unreadable, match="truncated"):
+        decode(content[:-300])
+
+
+def test_a_mistyped_exif_tag_spoils_neither_the_pixels_nor_their_orientation():
+    orientation, software_as_fraction = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHII", 0x0131, 5, 1, 38)
+    exif = (
+        b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + software_as_fraction + struct.pack("<3I", 0, 1, 1)
+    )
+    assert gap(encoded(PHOTO.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif), PHOTO) < 5
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_as_pillow_turns_a_png(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(PHOTO, exif=exif))))
+    assert gap(encoded(PHOTO, "TIFF", exif=exif), expected) == gap(encoded(PHOTO, exif=exif), expected) == 0

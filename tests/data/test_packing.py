@@ -1,19 +1,24 @@
 import csv
+import io
 import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import webdataset
-from collection import encoded, numbered, photo
+from collection import encoded, numbered, photo, write_tar
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk import UserError
 from ssltk.data import packing
+from ssltk.data.bands import choose_bands
 from ssltk.data.decoding import decode
 from ssltk.data.packing import pack
 from ssltk.data.sources import open_source
+from ssltk.recipe.settings import Data
 
 NAME = st.text("ab犬 .,;[]'\"", max_size=4).map(lambda text: f"x{text}y")
 
@@ -94,3 +99,58 @@ def test_shards_are_held_to_their_manifest(images, damage, message):
 
 def _edit(old, new):
     Path("out/manifest.json").write_text(Path("out/manifest.json").read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(("dtype", "bands"), [("uint8", 1), ("uint8", 3), ("uint8", 4), ("int16", 1), ("float32", 13)])
+def test_arrays_are_packed_without_loss(dtype, bands):
+    arrays = np.random.default_rng(0).uniform(0, 250, (6, 16, 16, bands)).astype(dtype)
+    np.savez("set.npz", images=arrays, labels=np.arange(6))
+    pack("set.npz", Path("out"))
+    before, after = (choose_bands(open_source(spec), Data()) for spec in ("set.npz", "out"))
+    assert before == after
+    for record in open_source("out").records():
+        np.testing.assert_array_equal(after.load(record.content), before.load(arrays[int(record.label)]))
+
+
+def test_shrinking_keeps_bands_depth_and_nodata():
+    values = np.zeros((2, 4, 5), np.int16)
+    values[:, 0], values[:, 1], values[:, 2:], values[0, 0, 4] = 1000, 3000, -1, -1
+    Path("in").mkdir()
+    tifffile.imwrite(
+        "in/a.tif", values, planarconfig="contig", photometric="minisblack", extratags=[(42113, "s", 0, "-1")]
+    )
+    pack("in", Path("out"), max_side=2)
+    [record] = open_source("out").records()
+    with tifffile.TiffFile(io.BytesIO(record.content)) as file:
+        assert file.asarray().tolist() == [[[2000, 2000, 2000, 2000, 2333], [-1] * 5]]
+        assert (file.pages.first.dtype, file.pages.first.nodata) == (np.int16, -1)
+
+
+def test_a_sorted_tar_is_shuffled_across_shards():
+    members = {}
+    for number in range(40):
+        members |= {f"{number}.png": numbered(number), f"{number}.cls": b"%d" % (number // 20)}
+    pack(write_tar("sorted.tar", members), Path("out"), shard_images=20)
+    source = open_source("out")
+    assert [len(part.counts.classes) for part in source.parts] == [2, 2]
+    assert {x.path: x.content for x in source.records()} == {str(number): numbered(number) for number in range(40)}
+
+
+@pytest.mark.parametrize(
+    ("labels", "minus_one", "classes"),
+    [([-1, 1], "auto", {"-1", "1"}), ([-1, 0, 1], "auto", {"0", "1"}), ([-1, 0, 1], "class", {"-1", "0", "1"})],
+)
+def test_minus_one_means_after_packing_what_it_meant_before(labels, minus_one, classes):
+    for label in labels:
+        Path(f"{label}.png").write_bytes(numbered(label + 1))
+    Path("t.csv").write_text("path,label\n" + "".join(f"{label}.png,{label}\n" for label in labels))
+    pack("t.csv", Path("out"), data=Data(minus_one=minus_one))
+    assert {record.label for record in open_source("out").records()} - {None} == classes
+
+
+def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(images, monkeypatch):
+    Path("out").mkdir()
+    monkeypatch.setattr(packing, "write_manifest", lambda *_: Path("out/notes.txt").write_text("mine"))
+    with pytest.raises(UserError, match="did not write it"):
+        pack(str(images / "val"), Path("out"))
+    assert [file.name for file in Path().rglob("*")] == ["out", "notes.txt"]
