@@ -85,7 +85,7 @@ def read(content: Content, side: int | None = None, pages: bool = False, alpha: 
         header = _header(file)
         with _room_for(header, _memory(file, header, side)):
             if header.dtype != "uint8" or (alpha and file.mode == "RGBA"):
-                return _thinned(_stored_values(file, header, content), side)
+                return _thinned(_stored_values(file, header, content, side), side)
             return _plain_jpeg(file, header) or _picture(file, side)
 
 
@@ -211,11 +211,13 @@ def _memory(image: ImageFile.ImageFile, header: Header, side: int | None) -> int
     return coefficients + image.width * image.height * (1 if image.mode in ("1", "L", "P") else 4)
 
 
-def _stored_values(image: ImageFile.ImageFile, header: Header, content: Content) -> Raster:
+def _stored_values(image: ImageFile.ImageFile, header: Header, content: Content, side: int | None) -> Raster:
     if image.format == "PNG" and header.dtype == "uint16":  # Pillow would keep only the high bytes of colour.
         values = imagecodecs.png_decode(content.read_bytes() if isinstance(content, Path) else content)
     else:
-        values = np.asarray(image).astype(header.dtype, copy=False)
+        factor = _shrinking(image, side)
+        size = (math.ceil(image.width / factor), math.ceil(image.height / factor))
+        values = np.asarray(image.resize(size, Image.Resampling.NEAREST)).astype(header.dtype, copy=False)
     orientation = _orientation(image) if "exif" in image.info else 1
     return Raster(tiffs.upright(np.atleast_3d(values), orientation), header.alpha)
 
@@ -244,9 +246,15 @@ def _plain_jpeg(file: ImageFile.ImageFile, header: Header) -> Raster | None:
 def _picture(file: ImageFile.ImageFile, side: int | None) -> Image.Image:
     file.load()
     turn = _TURNS.get(_orientation(file))
-    factor = math.ceil(math.sqrt(4 * file.width * file.height / HUGE))
-    image = _reduced(file, 2 * factor) if side and factor > 1 else over_white(file)
+    factor = _shrinking(file, side)
+    image = _reduced(file, factor) if factor > 1 else over_white(file)
     return image if turn is None else image.transpose(turn)
+
+
+def _shrinking(image: Image.Image, side: int | None) -> int:
+    """By how much a huge image is shrunk, to a quarter of the memory that counts as huge."""
+    ratio = 4 * image.width * image.height / HUGE
+    return math.ceil(2 * math.sqrt(ratio)) if side and ratio > 1 else 1
 
 
 def _orientation(image: Image.Image) -> int:

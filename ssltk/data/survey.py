@@ -18,7 +18,7 @@ from ssltk.errors import UserError
 SAMPLE, PARTS = 256, 8
 GLANCE, SEARCH = (1024, 32 << 20), (200_000, 2 << 30)
 """The most images and bytes to read from parts that can be read only in their stored order."""
-MOST_VALUES, MOST_DECODED = 16_000_000, 2 << 30
+MOST_VALUES, MOST_DECODED = 16_000_000, 1 << 30
 STRAYS = 0.1
 """A set with a smaller share of deep images than this is a set of ordinary pictures."""
 Seen = list[tuple[Record, Header]]
@@ -134,7 +134,7 @@ def _rasters(records: Sequence[Record], pixels: int, pages: bool = False) -> Ite
         if decoded > MOST_DECODED and index >= 8:
             return
         with suppress(Unreadable):
-            image = decoding.read(record.content, pages=pages, alpha=True)
+            image = decoding.read(record.content, 1, pages, alpha=True)
             if isinstance(image, Raster):
                 decoded += image.values.nbytes
                 yield image.thinned(pixels * image.values.shape[2])
