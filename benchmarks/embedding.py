@@ -1,52 +1,74 @@
-"""`ssltk.embed`, model loading included, against bare decoding and the bare forward pass on the same cores."""
+"""`ssltk.embed`, loading the model included, and its ONNX export, against bare decoding and the bare forward pass."""
 
 import argparse
 import contextlib
 import io
+import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 
 import ssltk
 from measuring import alternate, table
-from ssltk.commands.opening import open_model
-from ssltk.data.opening import open_source
+from ssltk.commands.opening import load_model, read_settings
+from ssltk.data.skipping import Skipped
+from ssltk.data.sources import open_source
+from ssltk.encoders.framing import frame
+
+BATCH = 8
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images")
-    parser.add_argument("--model", default="resnet18.a1_in1k")
+    parser.add_argument("--model", default="vit_small_patch14_dinov2.lvd142m")
+    parser.add_argument("--count", type=int, default=400, help="how many of the images")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--onnx", action="store_true", help="also export the model, and run it with onnxruntime")
     arguments = parser.parse_args()
-    opened = open_model(arguments.model, ())
-    bare, size = opened.encoders[0].model, opened.context.size
-    contents = [record.content for record in open_source(arguments.images, "flat").records()]
-    pixels = torch.rand(16, 3, size, size).contiguous(memory_format=torch.channels_last)
-    pixels = pixels.to(next(bare.parameters()).device)
-
-    def read(content: bytes | Path) -> None:
-        Image.open(content if isinstance(content, Path) else io.BytesIO(content)).convert("RGB")
+    os.environ.update(SSLTK_CACHE_GB="0", ORT_DISABLE_TELEMETRY="1")
+    records = list(islice(open_source(arguments.images, "flat").records(), arguments.count))
+    paths = [record.content for record in records]
+    model = load_model(arguments.model, read_settings(arguments.model, ()), None)
+    framed = [pixels for _, pixels in frame(records, model.encoder, model.context.size, model.bands, Skipped())]
+    batches = (torch.stack(framed) / 255).split(BATCH)
+    results = {}
 
     def decoding() -> None:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(read, contents))
+            list(pool.map(lambda path: Image.open(path).convert("RGB").size, paths))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def forward() -> None:
-        for start in range(0, len(contents), len(pixels)):
-            bare(pixels[: len(contents) - start]).cpu()
+        for pixels in batches:
+            model.encoder.model(pixels.to(model.device, memory_format=torch.channels_last)).cpu()
 
     def embed() -> None:
-        with contextlib.redirect_stdout(io.StringIO()):
-            ssltk.embed(arguments.model, arguments.images)
+        results["embed"] = ssltk.embed(arguments.model, paths).features
 
-    seconds = alternate({"bare decoding": decoding, "bare forward": forward, "embed": embed}, arguments.rounds, 0)
+    def through_onnx() -> None:
+        results["onnx"] = np.concatenate([session.run(None, {"pixels": pixels.numpy()})[0] for pixels in batches])
+
+    jobs = {"bare decoding": decoding, "bare forward": forward, "embed": embed}
+    with contextlib.redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory() as scratch:
+        if arguments.onnx:
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = torch.get_num_threads()
+            session = onnxruntime.InferenceSession(ssltk.export(arguments.model, Path(scratch, "model.onnx")), options)
+            jobs["onnxruntime's forward"] = through_onnx
+        seconds = alternate(jobs, arguments.rounds, 0)
     slower = max(seconds["bare decoding"], seconds["bare forward"])
-    rows = [[name, f"{len(contents) / value:.1f}", f"{slower / value:.2f}"] for name, value in seconds.items()]
-    print(table([f"{len(contents):,} images", "images a second", "against the slower bare one"], rows))
+    rows = [[name, f"{len(paths) / value:.1f}", f"{slower / value:.2f}"] for name, value in seconds.items()]
+    print(table([f"{len(paths):,} images", "images a second", "against the slower bare one"], rows))
+    if arguments.onnx:
+        print(f"ONNX's features differ from embed's by at most {np.abs(results['onnx'] - results['embed']).max():.1e}")
 
 
 if __name__ == "__main__":

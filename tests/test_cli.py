@@ -74,3 +74,25 @@ def test_off_a_terminal_progress_is_plain_lines_on_stdout(train, capsys, monkeyp
 
 def test_names_cannot_command_the_terminal():
     assert console.printable("a\x1b[2Jb\udcff") == "a\\x1b[2Jb\\udcff"
+
+
+@pytest.mark.parametrize("words", [["plugins", "r2s"], ["train", "byol"]])
+def test_a_message_that_quotes_a_url_leaves_out_its_secrets(words, capsys):
+    with pytest.raises(SystemExit):
+        main([*words, "https://ann:hunter2@example.invalid/a.tar?signature=hunter2"])
+    printed = "".join(capsys.readouterr())
+    assert "***@example" in printed
+    assert "hunter2" not in printed
+
+
+def test_a_traceback_leaves_out_secrets_too(monkeypatch, capsys):
+    def crash(*arguments):
+        raise RuntimeError(os.environ["PLACE"])
+
+    monkeypatch.setenv("PLACE", "https://ann:hunter2@example.invalid/a.tar")
+    monkeypatch.setattr("ssltk.commands.plugins.describe", crash)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with pytest.raises(RuntimeError) as raised:
+        main(["plugins"])
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    assert "RuntimeError: https://***@example.invalid/a.tar" in capsys.readouterr().err
