@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TextIO
 import typer
 
 from ssltk.errors import Interrupted, UserError
+from ssltk.importing import quick_imports
 from ssltk.urls import cleaned
 
 app = typer.Typer(
@@ -34,12 +35,12 @@ Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-po
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """Importing torch and timm makes very many objects and little garbage, so collecting meanwhile only costs time."""
-    gc.disable()
-    try:
+    """What is imported here lives as long as the process, so the collector need not search it, not even at the exit."""
+    first = "torch" not in sys.modules
+    with quick_imports():
         yield
-    finally:
-        gc.enable()
+        if first:
+            gc.freeze()
 
 
 @app.command()
@@ -157,8 +158,8 @@ def compare(
     page: Annotated[Path, typer.Option(help="Where the page goes.")] = Path("comparison.html"),
 ) -> None:
     """Set runs side by side: mean and spread over seeds, and the options that differ."""
-    with _importing():
-        from ssltk.commands.compare import compare
+    from ssltk.commands.compare import compare
+
     compare(runs, page)
 
 

@@ -96,3 +96,18 @@ def test_a_traceback_leaves_out_secrets_too(monkeypatch, capsys):
         main(["plugins"])
     sys.excepthook(raised.type, raised.value, raised.tb)
     assert "RuntimeError: https://***@example.invalid/a.tar" in capsys.readouterr().err
+
+
+def test_predict_does_not_import_torchs_compiler_which_still_works_afterwards(finished, images):
+    script = """
+import contextlib, sys
+from ssltk.cli import main
+with contextlib.suppress(SystemExit):
+    main(sys.argv[1:])
+print("imported:", [name for name in sys.modules if name.startswith(("torch._dynamo", "sklearn", "ssltk.training"))])
+import torch
+print(sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu"), torch.compiler.disable.__module__)
+"""
+    result = python("-c", script, "predict", finished, images / "val", images / "val", "out.csv")
+    assert result.stdout.splitlines()[-2:] == ["imported: []", "True torch.compiler"], result.stderr
+    assert Path("out.csv").exists()

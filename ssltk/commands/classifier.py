@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize
 from torch import Tensor, nn
 
 FOLDS = 5
@@ -146,15 +148,14 @@ def _fit_logistic(features: Tensor, labels: Tensor, classes: int) -> Classifier:
     x, penalty = _centred(features, centre), LOGISTIC_PENALTY / len(labels)
     variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())
     whitening = (axes / (variances.clamp(min=0) + 100 * penalty).sqrt()).float()
-    whitened, bias = torch.zeros(x.shape[1], classes), torch.zeros(classes)
 
-    def loss() -> Tensor:
-        weights = whitening @ whitened
-        return F.cross_entropy(torch.addmm(bias, x, weights), labels) + penalty / 2 * weights.square().sum()
+    def loss(values: Tensor) -> Tensor:
+        weights = whitening @ values[1:]
+        return F.cross_entropy(torch.addmm(values[0], x, weights), labels) + penalty / 2 * weights.square().sum()
 
-    _minimise(loss, [whitened, bias], steps=30)
+    values = _minimise(loss, torch.zeros(1 + x.shape[1], classes), steps=30)  # The bias is the first row.
     present = labels.bincount(minlength=classes) > 0
-    return Classifier(centre, whitening @ whitened, bias.where(present, IMPOSSIBLE))
+    return Classifier(centre, whitening @ values[1:], values[0].where(present, IMPOSSIBLE))
 
 
 def _calibrate(logits: Tensor, labels: Tensor, log_prior: Tensor) -> tuple[float, float]:
@@ -170,35 +171,30 @@ def _calibrate(logits: Tensor, labels: Tensor, log_prior: Tensor) -> tuple[float
     possible = logits > IMPOSSIBLE / 2
     others = possible / (possible.sum(1, keepdim=True) - 1) / (len(labels) + 2)
     targets = others.scatter(1, labels[:, None], (len(labels) + 1) / (len(labels) + 2))
-    raw = torch.zeros(2)
 
-    def values() -> tuple[Tensor, Tensor]:
-        return F.softplus(raw[0]) + 0.01, raw[1].sigmoid()
+    def loss(values: Tensor) -> Tensor:
+        return F.cross_entropy((values[0] * logits + values[1] * log_prior).where(possible, IMPOSSIBLE), targets)
 
-    def loss() -> Tensor:
-        scale, prior_weight = values()
-        return F.cross_entropy((scale * logits + prior_weight * log_prior).where(possible, IMPOSSIBLE), targets)
-
-    _minimise(loss, [raw], steps=20)
-    scale, prior_weight = values()
-    return float(scale), float(prior_weight)
+    scale, prior_weight = _minimise(loss, torch.tensor([1.0, 0.5]), steps=30, bounds=[(0.01, 100), (0, 1)]).tolist()
+    return scale, prior_weight
 
 
 @torch.enable_grad()
-def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) -> None:
-    optimizer = torch.optim.LBFGS(parameters, max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
+def _minimise(
+    loss: Callable[[Tensor], Tensor], start: Tensor, steps: int, bounds: list[tuple[float, float]] | None = None
+) -> Tensor:
+    """By SciPy's L-BFGS. torch's own would first import torch's compiler, which takes longer than the whole fit."""
 
-    def closure() -> Tensor:
-        optimizer.zero_grad()
-        value = loss()
-        value.backward()
-        return value
+    def value_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        point = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        value = loss(point.view_as(start))
+        return value.item(), torch.autograd.grad(value, point)[0].double().numpy()
 
-    for parameter in parameters:
-        parameter.requires_grad_(True)
-    optimizer.step(closure)
-    for parameter in parameters:
-        parameter.requires_grad_(False)
+    options = {"maxiter": steps, "maxcor": 5}
+    found = minimize(
+        value_and_gradient, start.flatten().numpy(), jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
+    return torch.tensor(found.x, dtype=torch.float32).view_as(start)
 
 
 def _centred(features: Tensor, centre: Tensor) -> Tensor:
