@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from ssltk.commands.classifier import find_originals, fit_calibrated
 from ssltk.data.decoding import decode
@@ -21,9 +22,12 @@ def blobs(count, seed, classes=4, distance=0.45):
     return 1 + centres[labels] + noise, labels
 
 
+@threadpool_limits.wrap(1)
 def test_five_labels_a_class_do_as_well_as_logistic_regression_on_real_images():
     records = list(islice(open_source("sample:fashion/val").records(), 1000))
-    features = torch.tensor(np.array([decode(x.content).convert("L").reduce(2) for x in records]) / 255).flatten(1).float()
+    features = (
+        torch.tensor(np.array([decode(x.content).convert("L").reduce(2) for x in records]) / 255).flatten(1).float()
+    )
     labels = torch.tensor(np.unique([record.label for record in records], return_inverse=True)[1])
     ours = theirs = 0
     for draw in range(10):
@@ -31,7 +35,10 @@ def test_five_labels_a_class_do_as_well_as_logistic_regression_on_real_images():
         rest = ~torch.isin(torch.arange(1000), given)
         guesses = fit_calibrated(features[given], labels[given], 10).classifier(features[rest]).argmax(1)
         ours += (guesses == labels[rest]).double().mean().item() / 10
-        theirs += LogisticRegression(max_iter=500).fit(features[given], labels[given]).score(features[rest], labels[rest]) / 10
+        theirs += (
+            LogisticRegression(max_iter=500).fit(features[given], labels[given]).score(features[rest], labels[rest])
+            / 10
+        )
     assert 0.5 < theirs <= ours
 
 
