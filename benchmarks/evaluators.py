@@ -1,22 +1,25 @@
-"""`linear` against scikit-learn's tuned LogisticRegression on real features, and the memory of a very large `knn`."""
+"""The evaluators against scikit-learn, and their time and memory on large sets."""
 
 import argparse
 import resource
 import time
 import warnings
+from dataclasses import replace
 
 import torch
 
 from measuring import machine, table
 from ssltk import Context, Features, hardware
-from ssltk.commands.embed import embed_records
-from ssltk.commands.opening import open_model
-from ssltk.data.opening import open_source
+from ssltk.data.bands import RGB
 from ssltk.data.skipping import Skipped
-from ssltk.evaluation.extraction import Tap
-from ssltk.evaluation.scoring import describe
+from ssltk.data.sources import open_source
+from ssltk.encoders.framing import frame
+from ssltk.encoders.loading import load_encoder
+from ssltk.evaluation.extraction import Tap, extract
+from ssltk.evaluation.splits import describe
 from ssltk.evaluators.knn import Knn
 from ssltk.evaluators.linear import Linear
+from ssltk.evaluators.svm import Svm
 
 COSTS = (1e-3, 1e-2, 1e-1, 1.0)
 
@@ -36,13 +39,14 @@ def tuned_logistic_regression(train: Features, val: Features) -> float:
     return score(train, val, max(COSTS, key=lambda cost: score(*train.split(), cost)))
 
 
+def features_of(images: str, size: int, limit: int = 50_000) -> Features:
+    encoder, source = load_encoder("resnet18.a1_in1k", size), open_source(images)
+    found = extract([encoder], frame(source.sample(limit), encoder, size, RGB, Skipped()))
+    return replace(describe(found.records, source.classes, ()), vectors=found.plain(Tap()))
+
+
 def linear(arguments: argparse.Namespace) -> None:
-    model, sets = open_model("resnet18.a1_in1k", [f"views.size={arguments.size}"]), []
-    for images in (arguments.train, arguments.val):
-        source = open_source(images)
-        found = embed_records(model, source.records(), "features", Skipped(), None)
-        blank = describe(found.records, source.classes, ())
-        sets.append(Features(found.plain(Tap()), blank.labels, blank.domains, blank.class_names))
+    sets = [features_of(images, arguments.size) for images in (arguments.train, arguments.val)]
     jobs = {"ssltk": lambda *pair: Linear(Context()).score(*pair)["top1"], "scikit-learn": tuned_logistic_regression}
     measured = {}
     for name, job in jobs.items():
@@ -53,6 +57,29 @@ def linear(arguments: argparse.Namespace) -> None:
         [name, f"{100 * top1:.2f}", f"{took:.1f}", f"{took / theirs:.2f}"] for name, (top1, took) in measured.items()
     ]
     print(table([" x ".join(map(str, sets[0].vectors.shape)), "top-1", "seconds", "ratio"], rows))
+
+
+def scaling(arguments: argparse.Namespace) -> None:
+    """`svm` on real features of 800 and 8,000 images, and `linear` on 5,000 made-up classes of two images each."""
+
+    def timed(name: str, evaluator: Linear | Svm, train: Features, val: Features) -> list[object]:
+        started = time.perf_counter()
+        top1 = evaluator.score(train, val)["top1"]
+        return [name, f"{len(train):,}", f"{100 * top1:.1f}", f"{time.perf_counter() - started:.2f}"]
+
+    def made_up(count: int) -> Features:
+        labels = torch.arange(count) % len(centres)
+        vectors = centres[labels] + 2 * torch.randn(count, 512)
+        return Features(vectors, labels, torch.full((count,), -1), tuple(map(str, range(len(centres)))))
+
+    hardware.use_cores(None)
+    torch.manual_seed(0)
+    real, centres = features_of(arguments.images, 32, 10_000), torch.randn(5000, 512)
+    rest, val = real.split(0.2)
+    rows = [timed("svm", Svm(Context()), part, val) for part in (rest.split(0.01)[1], rest.split(0.1)[1], rest)]
+    rows.append(timed("linear, 5,000 classes", Linear(Context()), made_up(10_000), made_up(2000)))
+    print(table(["evaluator", "images", "top-1", "seconds"], rows[1:]))  # The first fit also imports the solver.
+    print(machine())
 
 
 def knn(arguments: argparse.Namespace) -> None:
@@ -83,6 +110,9 @@ def main() -> None:
     first.set_defaults(job=linear)
     second.add_argument("--bank", type=int, default=1_000_000)
     second.set_defaults(job=knn)
+    third = commands.add_parser("scaling")
+    third.add_argument("images", help="10,000 labelled images, such as CIFAR-10's test set")
+    third.set_defaults(job=scaling)
     arguments = parser.parse_args()
     arguments.job(arguments)
 

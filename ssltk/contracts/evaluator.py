@@ -60,10 +60,12 @@ class Features:
 
 
 class Evaluator:
-    """Scores cached features. It is called for each layer, for the trained encoder and for the starting one."""
+    """Scores cached features. It is called for each layer and fold, and for each encoder that is compared."""
 
     needs: ClassVar[Literal["labels", "label_sets", "domains"] | None] = None
     """Images without this are left out. If too few have it, the evaluator is skipped with a notice."""
+    higher_is_better: ClassVar[bool] = True
+    """Of the headline, for the verdict."""
     train_copies: int = 0
     """How many augmented copies it wants of each image that it fits on."""
     val_copies: int = 0
@@ -75,7 +77,9 @@ class Evaluator:
     def score(self, train: Features, val: Features) -> Scores:
         """Numbers by name, the headline first; optionally "settings", "notes" (sentences) and "domains".
 
-        Without "domains", it is called again with each domain's share of `val`.
+        Without "domains", it is called again with each domain's share of `val`. For the verdict it may add, for each
+        image of `val`, "predictions" (class indices) or "per_image" (numbers whose mean is the headline, NaN for an
+        image left out). With neither, it is called again on parts of `val`, to see how much the headline varies.
         """
         raise NotImplementedError
 

@@ -1,170 +1,115 @@
-"""Run a recipe's evaluators on the trained encoder and the starting one, on each layer and each domain."""
+"""Run one evaluator on one encoder's features, over all the folds."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ssltk.contracts.context import Context
-from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
-from ssltk.data.canvas import indices
-from ssltk.data.opening import open_source
-from ssltk.data.records import Census, Record, in_order
-from ssltk.data.skipping import Skipped
-from ssltk.data.sources import Source
-from ssltk.errors import OptionError, UserError, under
-from ssltk.evaluation.extraction import Extracted, Tap, extract, frame
+from ssltk.errors import UserError
 from ssltk.evaluation.results import numbers_of
-from ssltk.recipe.resolved import Choice, Recipe
-from ssltk.recipe.settings import Readout
+from ssltk.evaluation.splits import Fold, Splits
 
-THUMBNAILS = 1000
-_MISSING = {"labels": "labels of two classes", "label_sets": "a `labels` column", "domains": "two domains"}
+BLOCKS = 10
 
 
 @dataclass
-class Evaluation:
-    """The scores, and what the report draws."""
+class Vectors:
+    """One layer of one encoder, for the images of `splits`."""
 
-    results: dict[str, Scores] = field(default_factory=dict)
-    by_class: list[str] = field(default_factory=list)
-    """The results that rest on class labels."""
-    notes: list[str] = field(default_factory=list)
-    figures: dict[str, Any] = field(default_factory=dict)
-    sets: list[tuple[Features, Features]] = field(default_factory=list)
-    """The fitting and the scored features of each encoder's output, the trained encoder first."""
-    shown: Extracted = field(default_factory=Extracted)
+    splits: Splits
+    sets: Sequence[Tensor]
+    """The fitting set's and, if there is one, `val`'s: [images, 1 + copies, dim]."""
 
-
-def open_sets(recipe: Recipe, train: Source | None = None) -> tuple[Source, Source | None]:
-    """The evaluators' fitting set and scored set: those under `evaluation`, or else the training data's."""
-    section = "evaluation" if recipe.evaluation.train else "data"
-    chosen = recipe.evaluation if recipe.evaluation.train else recipe.data
-    if not chosen.train:
-        raise OptionError("data.train", "name the images, as in data.train=path/to/images.")
-    if section == "evaluation" or train is None:
-        with under(f"{section}.train"):
-            train = open_source(chosen.train, chosen.layout)
-    val = recipe.evaluation.val or chosen.val
-    with under("evaluation.val" if recipe.evaluation.val else f"{section}.val"):
-        if val == chosen.train:
-            raise UserError("this is the training set too, so every score would be inflated. Set it to false.")
-        return train, open_source(val, chosen.layout) if val else None
-
-
-class Panel:
-    """The evaluators, built and checked before any training."""
-
-    def __init__(self, recipe: Recipe, context: Context) -> None:
-        self.choices, self.size, self.limit = recipe.evaluators, context.size, recipe.evaluation.max_images
-        self.evaluators: dict[str, Evaluator] = {name: choice.build(context) for name, choice in self.choices.items()}
-        for name, choice in self.choices.items():
-            if name in ("format", "verdict", "run"):
-                raise OptionError(choice.key, f"results.json already uses '{name}'. Choose another key.")
-            with under(f"{choice.key}.layers"):
-                for layer in choice.common.layer_names:
-                    context.layer_shape(layer)
-
-    def run(self, encoders: Sequence[Encoder], train: Source, val: Source | None, skipped: Skipped) -> Evaluation:
-        """`encoders` are the one to judge and, if there is one, the one that it started from."""
-        taps = list(dict.fromkeys([Tap(), *(tap for choice in self.choices.values() for tap in _taps(choice))]))
-        wanted = [(evaluator.train_copies, evaluator.val_copies) for evaluator in self.evaluators.values()]
-        train_copies, val_copies = (max(column) for column in zip((0, 0), *wanted, strict=True))
-
-        def read(source: Source, copies: int, thumbnails: int) -> Extracted:
-            images = frame(source.sample(self.limit), encoders[0].framing(self.size), skipped)
-            total = min(source.census.count, self.limit)
-            return extract(encoders, images, taps, total=total, copies=copies, thumbnails=thumbnails)
-
-        if val:
-            fitting, scored = read(train, train_copies, 0), read(val, val_copies, THUMBNAILS)
-        else:
-            fitting = scored = read(train, max(train_copies, val_copies), THUMBNAILS)
-        sets = _as_features(fitting, scored)
-        evaluation = Evaluation(sets=[sets[number, Tap()] for number in range(len(encoders))], shown=scored)
-        evaluation.notes += _notes_on_data(train, val, self.limit, *evaluation.sets[0])
-        for name, choice in self.choices.items():
-            with under(choice.key):
-                self._judge(name, choice, sets, len(encoders), evaluation)
-        return evaluation
-
-    def _judge(self, name: str, choice: Choice[Readout], sets: dict, encoders: int, evaluation: Evaluation) -> None:
-        evaluator, layers = self.evaluators[name], {}
-        for tap in _taps(choice):
-            pairs = [_usable(evaluator, *sets[number, tap]) for number in range(encoders)]
-            if pairs[0] is None:
-                evaluation.notes.append(f"{name} is skipped: it needs {_MISSING.get(evaluator.needs or '', 'images')}")
-                return
-            trained, *start = (scores_of(evaluator, *pair) for pair in pairs if pair)
-            evaluation.notes += [f"{name}: {note}" for note in trained.pop("notes", [])]
-            counts = {"train_images": len(pairs[0][0]), "val_images": len(pairs[0][1])}
-            trained["settings"] = {**choice.options, **trained.get("settings", {}), **tap._asdict(), **counts}
-            if start:
-                trained["untrained"] = {
-                    key: value for key, value in start[0].items() if key not in ("notes", "settings")
-                }
-            layers[tap.layer] = trained
-        if pairs[0] and (figure := evaluator.figure(*pairs[0])) is not None:
-            evaluation.figures[name] = figure
-        evaluation.results[name] = _plain({**trained, "layers": layers} if len(layers) > 1 else trained)
-        evaluation.by_class += [name] * (evaluator.needs in ("labels", "label_sets"))
-        evaluation.notes = list(dict.fromkeys(evaluation.notes))
-
-
-def _taps(choice: Choice[Readout]) -> list[Tap]:
-    return [Tap(layer, choice.common.pool, choice.common.pool_to) for layer in choice.common.layer_names]
-
-
-def _as_features(fitting: Extracted, scored: Extracted) -> dict[tuple[int, Tap], tuple[Features, Features]]:
-    """Classes and domains are matched by name. With one set for both, a seeded tenth of it is the scored one."""
-    everything = fitting.records + scored.records
-    census = Census.of(everything)
-    classes = in_order(census.classes.keys() | {name for record in everything for name in record.difficult})
-    several = any(record.labels is not None for record in everything)
-    blanks = [describe(part.records, classes, in_order(census.domains), several) for part in (fitting, scored)]
-    sets = {}
-    for key in fitting.vectors:
-        train, val = (
-            replace(blank, vectors=vectors[:, 0], augmented=vectors[:, 1:] if vectors.shape[1] > 1 else None)
-            for blank, vectors in zip(blanks, (fitting.vectors[key], scored.vectors[key]), strict=True)
+    def take(self, rows: Tensor, copies: int = 0) -> Features:
+        """`rows` are in order, and lie within one set."""
+        in_val = bool(self.splits.in_val[rows[0]])
+        vectors = self.sets[in_val][:, : 1 + copies]
+        if len(rows) < len(vectors):
+            vectors = vectors[rows - self.splits.boundary if in_val else rows]
+        return replace(
+            self.splits.images.take(rows), vectors=vectors[:, 0], augmented=vectors[:, 1:] if copies else None
         )
-        sets[key] = train.split() if fitting is scored else (train, val)
-    return sets
 
 
-def describe(
-    records: Sequence[Record], classes: Sequence[str], domains: Sequence[str], several: bool = False
-) -> Features:
-    """All but the vectors."""
-    label_sets = torch.full((len(records), len(classes)), -1, dtype=torch.int8) if several else None
-    if label_sets is not None:
-        places = {name: index for index, name in enumerate(classes)}
-        for row, record in zip(label_sets.numpy(), records, strict=True):
-            if names := record.labels or ((record.label,) if record.label else ()) or record.difficult:
-                row[:] = 0
-                row[[places[name] for name in names]] = 1
-                row[[places[name] for name in record.difficult]] = -1
-    labels, places_of = indices((x.label for x in records), classes), indices((x.domain for x in records), domains)
-    return Features(torch.empty(len(records), 0), labels, places_of, tuple(classes), tuple(domains), label_sets)
+class Measurement:
+    """An evaluator's scores, and what a paired test needs of them. Folds count by their number of images."""
 
+    def __init__(
+        self, evaluator: Evaluator, vectors: Vectors, folds: list[Fold], tick: Callable[[], None] = lambda: None
+    ) -> None:
+        self.evaluator, self.vectors, self.folds = evaluator, vectors, folds
+        self.images = vectors.splits.images.take(torch.cat([fold.val for fold in folds]))
+        self._parts = []
+        for fold in folds:
+            self._parts.append(scores_of(evaluator, *self.features(fold)))
+            tick()
+        self.predictions, self.per_image = self._gather("predictions"), self._gather("per_image")
+        if self.per_image is None and self.predictions is not None:
+            self.per_image = (self.predictions == self.images.labels).double()
+        self.scores = self._pooled()
+        self.metric = next(iter(numbers_of(self.scores)), None)
 
-def _usable(evaluator: Evaluator, train: Features, val: Features) -> tuple[Features, Features] | None:
-    """The images that have what the evaluator needs, with as many copies as it asked for."""
-    kept = []
-    for features, copies in ((train, evaluator.train_copies), (val, evaluator.val_copies)):
-        augmented = features.augmented[:, :copies] if copies and features.augmented is not None else None
-        features = replace(features, augmented=augmented)
-        if evaluator.needs:
-            values = getattr(features, evaluator.needs)
-            if values is None:
-                return None
-            features = features.take((values >= 0).reshape(len(values), -1 if len(values) else 1).any(1))
-        kept.append(features)
-    varied = evaluator.needs is None or len(getattr(kept[0], evaluator.needs).unique()) > 1
-    return (kept[0], kept[1]) if varied and len(kept[0]) > 1 and len(kept[1]) else None
+    @property
+    def headline(self) -> float:
+        return self._headline_of(self.scores)
+
+    @property
+    def count(self) -> int:
+        """How many images the headline rests on."""
+        return len(self.images) if self.per_image is None else int(self.per_image.isfinite().sum())
+
+    def features(self, fold: Fold) -> tuple[Features, Features]:
+        take, evaluator = self.vectors.take, self.evaluator
+        return take(fold.train, evaluator.train_copies), take(fold.val, evaluator.val_copies)
+
+    @cached_property
+    def by_block(self) -> Tensor:
+        """What each of ten blocks of images adds to the headline: the jackknife's pseudo-values.
+
+        For a headline that is a mean over images, these are the blocks' own means.
+        """
+        blocks, values = math.ceil(BLOCKS / len(self.folds)), []
+        for fold, part in zip(self.folds, self._parts, strict=True):
+            train, val = self.features(fold)
+            order = torch.randperm(len(val), generator=torch.Generator().manual_seed(0))
+            whole = self._headline_of(part)
+            for block in range(min(blocks, len(val))):
+                rest = val.take(order % blocks != block)
+                without = self._headline_of(plain(self.evaluator.score(train, rest))) if len(rest) else 0.0
+                values.append((len(val) * whole - len(rest) * without) / (len(val) - len(rest)))
+        return torch.tensor(values, dtype=torch.float64)
+
+    def _headline_of(self, scores: Scores) -> float:
+        return numbers_of(scores).get(self.metric or "", math.nan)
+
+    def _gather(self, key: str) -> Tensor | None:
+        lists = [part.pop(key, None) for part in self._parts]
+        if None in lists:
+            return None
+        if any(not isinstance(x, list) or len(x) != len(fold.val) for x, fold in zip(lists, self.folds, strict=True)):
+            raise UserError(f'{type(self.evaluator).__name__}.score must give "{key}" one entry for each image of val.')
+        values = [math.nan if value is None else value for some in lists for value in some]
+        return torch.tensor(values, dtype=torch.long if key == "predictions" else torch.float64)
+
+    def _pooled(self) -> Scores:
+        scores = dict(self._parts[0])
+        if len(self.folds) > 1:
+            scores |= _weighted_means(zip(self._parts, (len(fold.val) for fold in self.folds), strict=True))
+            by_domain = defaultdict(list)
+            for fold, part in zip(self.folds, self._parts, strict=True):
+                masks = self.vectors.splits.images.take(fold.val).domain_masks()
+                for name, numbers in part["domains"].items():
+                    by_domain[name].append((numbers, int(masks[name].sum()) if name in masks else 1))
+            scores["domains"] = {name: _weighted_means(parts) for name, parts in sorted(by_domain.items())}
+        if self.predictions is not None and self.evaluator.needs == "labels":
+            scores.setdefault("classes", _by_class(self.images, self.predictions))
+        return scores
 
 
 def scores_of(evaluator: Evaluator, train: Features, val: Features) -> Scores:
@@ -175,36 +120,36 @@ def scores_of(evaluator: Evaluator, train: Features, val: Features) -> Scores:
         )
     if "domains" not in scores:
         parts = {name: evaluator.score(train, val.take(mask)) for name, mask in val.domain_masks().items()}
-        scores["domains"] = {name: numbers_of(_plain(part)) for name, part in parts.items()}
-    return _plain(scores)
+        scores = {**scores, "domains": {name: numbers_of(plain(part)) for name, part in parts.items()}}
+    return plain(scores)
 
 
-def _plain(value: Any) -> Any:
+def _weighted_means(parts: Iterable[tuple[Scores, int]]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    weights: dict[str, int] = defaultdict(int)
+    for scores, weight in parts:
+        for name, value in numbers_of(scores).items():
+            sums[name] += weight * value
+            weights[name] += weight
+    return {name: sums[name] / weights[name] for name in sums}
+
+
+def _by_class(images: Features, predictions: Tensor) -> Scores:
+    labels, predictions = images.labels[predictions >= 0], predictions[predictions >= 0]
+    counts = labels.bincount(minlength=len(images.class_names)).tolist()
+    right = labels[predictions == labels].bincount(minlength=len(images.class_names)).tolist()
+    rows = zip(images.class_names, right, counts, strict=True)
+    return {name: {"top1": hits / count, "images": count} for name, hits, count in rows if count}
+
+
+def plain(value: Any) -> Any:
     """As JSON holds it, which has no NaN."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if isinstance(value, int | str | None) else str(value)
-
-
-def _notes_on_data(train: Source, val: Source | None, limit: int, fitting: Features, scored: Features) -> list[str]:
-    notes = [
-        f"evaluation uses a random {limit:,} of the {source.census.count:,} images in {source.name}"
-        " (evaluation.max_images)"
-        for source in (train, val)
-        if source and source.census.count > limit
-    ]
-    unseen = sorted(set(scored.labels.tolist()) - set(fitting.labels.tolist()) - {-1})
-    if unseen and (fitting.labels >= 0).any():
-        names = ", ".join(scored.class_names[index] for index in unseen[:5]) + ", ..." * (len(unseen) > 5)
-        notes.append(f"no training image has the class {names}, so its scored images count as wrong")
-    if (unlabelled := int((fitting.labels < 0).sum() + (scored.labels < 0).sum())) < len(fitting) + len(scored):
-        notes += [f"{unlabelled:,} images have no label, and are left out of the scores that need one"] * bool(
-            unlabelled
-        )
-    return notes
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, int | str | None):
+        return value
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,51 +1,141 @@
-"""Say in a sentence whether the encoder is any good."""
+"""Say whether the encoder is any good, and which one to use."""
 
+import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ssltk.contracts.evaluator import Scores
-from ssltk.evaluation.results import numbers_of, shown
-from ssltk.evaluation.scoring import Evaluation
+from ssltk.evaluation.paired import Comparison, compare
+from ssltk.evaluation.results import START, TRAINED, shown, shown_change
+from ssltk.evaluation.scoring import Measurement
 from ssltk.evaluators.rankme import effective_rank
 from ssltk.layers import spread
 
-COLLAPSED_SPREAD, COLLAPSED_RANK = 0.01, 2.0
+COLLAPSED_SPREAD, COLLAPSED_RANK, COLLAPSED_SHARE = 0.01, 2.0, 0.1
+OPENINGS = {
+    "better": "The encoder is better than it started",
+    "worse": "The encoder is worse than it started",
+    "unclear": "The change from the start is unclear",
+}
+ByEncoder = Mapping[str, Measurement]
 
 
-def is_collapsed(vectors: Tensor) -> bool:
-    """Whether the features have shrunk to one direction, or vary along hardly more than one."""
-    if not vectors.isfinite().all() or spread(vectors) < COLLAPSED_SPREAD:
-        return len(vectors) > 1
-    return min(vectors.shape) >= 16 and effective_rank(vectors - vectors.mean(0)) < COLLAPSED_RANK
-
-
-def judge(evaluation: Evaluation) -> dict[str, Any]:
-    """The first evaluator that scores by class decides."""
-    vectors = [train.vectors for train, _ in evaluation.sets]
-    collapsed, worse = is_collapsed(vectors[0]), False
-    if deciding := next((name for name in evaluation.by_class if numbers_of(evaluation.results[name])), None):
-        summary, worse = _by_score(deciding, evaluation.results[deciding])
+def judge(by_class: Mapping[str, ByEncoder], vectors: Tensor, start: Tensor | None, unscored: str) -> dict[str, Any]:
+    """The first evaluator in `by_class` decides. `vectors` and `start` are features, and `unscored` says what lacks."""
+    verdict: dict[str, Any] = {"summary": "", "outcome": "unscored", "interval": None, "images": 0, "best": TRAINED}
+    notes: list[str] = []
+    if by_class:
+        verdict |= _by_scores(by_class, notes)
     else:
-        summary = _by_rank(vectors) + ("" if collapsed else ", and have not collapsed")
+        verdict["summary"] = f"{unscored}: {_ranks(vectors, start)}"
+    worse = verdict["outcome"] == "worse"
+    # An encoder that learnt a few classes well has few dimensions left, and is none the worse for it.
+    collapsed = is_constant(vectors) or (verdict["outcome"] != "better" and has_lost_its_rank(vectors, start))
     if collapsed:
-        summary = f"The encoder has collapsed: it gives all images nearly the same features. {summary}"
-    flags = {"collapsed": collapsed, "worse": worse, "spread": spread(vectors[0].nan_to_num()).item()}
-    return {"summary": f"{summary}.", **flags, "notes": evaluation.notes}
+        cause = _ranks(vectors, start, centred=True) if by_class and not is_constant(vectors) else None
+        cause = cause or "it gives all images nearly the same features"
+        verdict |= {"outcome": "collapsed", "summary": f"The encoder has collapsed: {cause}. {verdict['summary']}"}
+        verdict["best"] = TRAINED if start is None else START
+    elif not by_class:
+        verdict["summary"] += ", and have not collapsed"
+    if by_class:
+        verdict |= _choose(*next(iter(by_class.items())), collapsed)
+    verdict["summary"] += "."
+    return verdict | {"collapsed": collapsed, "worse": worse, "spread": _spread(vectors), "notes": notes}
 
 
-def _by_score(name: str, scores: Scores) -> tuple[str, bool]:
-    metric, value = next(iter(numbers_of(scores).items()))
-    start, now = scores.get("untrained", {}).get(metric), shown(metric, value)
-    images = f"on {scores['settings']['val_images']:,} images"
-    if start is None:
-        return f"{name} {metric} is {now}, {images}", False
-    better = "worse" if value < start else "no better" if value == start else "better"
-    change = f"{name} {metric} went from {shown(metric, start)} to {now}"
-    return f"The encoder is {better} than it started: {change}, {images}", value < start
+def is_constant(vectors: Tensor) -> bool:
+    return len(vectors) > 1 and (not vectors.isfinite().all() or _spread(vectors) < COLLAPSED_SPREAD)
 
 
-def _by_rank(vectors: list[Tensor]) -> str:
-    rank, *start = (effective_rank(part.nan_to_num()) for part in vectors)
-    before = f" ({start[0]:.1f} at the start)" if start else ""
-    return f"With no labels to score by: the features use {rank:.1f} of {vectors[0].shape[1]} dimensions{before}"
+def has_lost_its_rank(vectors: Tensor, start: Tensor | None = None) -> bool:
+    """Whether the features vary along hardly more than one direction, or along a tenth of those of the start."""
+    if min(vectors.shape) < 16:
+        return False
+    if _rank(vectors, centred=True) < COLLAPSED_RANK:
+        return True
+    return start is not None and _rank(vectors, centred=True) < COLLAPSED_SHARE * _rank(start, centred=True)
+
+
+def _by_scores(by_class: Mapping[str, ByEncoder], notes: list[str]) -> dict[str, Any]:
+    (name, deciding), *others = by_class.items()
+    trained = deciding[TRAINED]
+    facts = {"images": trained.count, "evaluator": name, "metric": trained.metric, "scored": _identity(trained)}
+    images = f"on {trained.count:,} images"
+    if START not in deciding:
+        summary = f"{name} {trained.metric} is {shown(trained.metric, trained.headline)}, {images}"
+        return facts | {"summary": summary, "outcome": "unclear"}
+    change = compare(trained, deciding[START])
+    summary = f"{OPENINGS[change.outcome]}: {_went(name, deciding)} {images} ({_margin(trained, change)})"
+    for other, measurements in others:
+        if START in measurements:
+            second = compare(measurements[TRAINED], measurements[START])
+            detail = f"{_went(other, measurements)} ({_margin(measurements[TRAINED], second)})"
+            if {change.outcome, second.outcome} == {"better", "worse"}:
+                summary += f". But the evaluators disagree: {detail}"
+            elif second.outcome != change.outcome:
+                notes.append(f"the evaluators disagree, and by {other} the change is {second.outcome}: {detail}")
+    interval = change.interval and list(change.interval)
+    return facts | {"summary": summary, "outcome": change.outcome, "interval": interval}
+
+
+def _choose(name: str, measurements: ByEncoder, collapsed: bool) -> dict[str, Any]:
+    """The highest headline wins. A tie goes to an encoder that needed no training."""
+    trained = measurements[TRAINED]
+    rivals = {key: value for key, value in measurements.items() if key != TRAINED}
+    if not rivals:
+        return {}
+    sign = 1 if trained.evaluator.higher_is_better else -1
+    rival = max(rivals, key=lambda key: sign * rivals[key].headline)
+    against = {key: compare(trained, value) for key, value in rivals.items()}
+    best = TRAINED if sign * against[rival].difference > 1e-9 and not collapsed else rival
+    first, second = (trained, rivals[rival]) if best == TRAINED else (rivals[rival], trained)
+    called = {TRAINED: "the trained encoder", START: "the start"}
+    other = rival if best == TRAINED else TRAINED
+    advice = (
+        f"{called.get(best, best)}: {name} {trained.metric} {shown(trained.metric, first.headline)}, "
+        f"where {called.get(other, other)} has {shown(trained.metric, second.headline)}"
+    )
+    if against[rival].outcome == "unclear":
+        advice += ", a gap that chance could give"
+    baselines = {
+        key: {"outcome": change.outcome, "interval": change.interval and list(change.interval)}
+        for key, change in against.items()
+        if key != START
+    }
+    return {"best": best, "advice": advice, "baselines": baselines}
+
+
+def _went(name: str, measurements: ByEncoder) -> str:
+    metric = measurements[TRAINED].metric
+    before, after = (shown(metric, measurements[key].headline) for key in (START, TRAINED))
+    return f"{name} {metric} went from {before} to {after}"
+
+
+def _margin(measurement: Measurement, change: Comparison) -> str:
+    if change.interval is None:
+        return "too few to test"
+    low, high = (shown_change(measurement.metric, value) for value in change.interval)
+    return f"a change of {low} to {high}, at 95% confidence"
+
+
+def _identity(measurement: Measurement) -> str:
+    """The same for runs that scored the same images, so that `compare` can tell those that did not."""
+    keys = measurement.vectors.splits.keys
+    scored = sorted(keys[row] for fold in measurement.folds for row in fold.val.tolist())
+    return hashlib.sha256(ascii(scored).encode()).hexdigest()[:12]
+
+
+def _ranks(vectors: Tensor, start: Tensor | None, centred: bool = False) -> str:
+    before = "" if start is None else f" ({_rank(start, centred):.1f} at the start)"
+    return f"the features use {_rank(vectors, centred):.1f} of {vectors.shape[1]} dimensions{before}"
+
+
+def _rank(vectors: Tensor, centred: bool) -> float:
+    vectors = vectors[:: len(vectors) // 5000 + 1].nan_to_num()
+    return effective_rank(vectors - vectors.mean(0) if centred else vectors)
+
+
+def _spread(vectors: Tensor) -> float:
+    return spread(vectors.nan_to_num()).item()

@@ -1,7 +1,11 @@
 """How well the features give away an image's domain."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
+from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
@@ -9,7 +13,10 @@ from ssltk.evaluators.probes import accuracy, probe
 
 
 class DomainProbe(Evaluator):
-    """A fresh linear probe predicts the domain, so lower is more invariant. "chance" is the largest domain's share."""
+    """A fresh linear probe predicts the domain, so lower is more invariant. "chance" is the largest domain's share.
+
+    "information" is ln M less the probe's cross-entropy, in nats, as if the M domains were of one size.
+    """
 
     needs = "domains"
 
@@ -22,6 +29,20 @@ class DomainProbe(Evaluator):
         val = val.take(torch.isin(val.domains, train.domains))
         if not len(val):
             return {"notes": notes, "domains": {}}
-        logits, _ = probe(train, val.vectors, lambda x: x.domains, len(train.domain_names), self.epochs, accuracy)
+        count = len(train.domain_names)
+        logits, _ = probe(train, val.vectors, lambda x: x.domains, count, self.epochs, _log_likelihood)
         scores = val.overall_and_by_domain(lambda mask: {"top1": accuracy(logits[mask], val.domains[mask])})
-        return {**scores, "chance": val.domains.bincount().max().item() / len(val), "notes": notes}
+        chance = val.domains.bincount().max().item() / len(val)
+        information = _information(logits, val.domains, train.domains.bincount(minlength=count))
+        return {**scores, "chance": chance, "information": information, "notes": notes}
+
+
+def _log_likelihood(logits: Tensor, domains: Tensor) -> float:
+    return -F.cross_entropy(logits, domains).item()
+
+
+def _information(logits: Tensor, domains: Tensor, fitted_on: Tensor) -> float:
+    """`fitted_on` counts each domain's training images. Their log is the prior that the probe has learnt."""
+    present, targets, counts = domains.unique(return_inverse=True, return_counts=True)
+    balanced = logits[:, present] - fitted_on[present].log()
+    return max(math.log(len(present)) - F.cross_entropy(balanced, targets, weight=1 / counts).item(), 0.0)

@@ -23,4 +23,4 @@ class Linear(Evaluator):
         scores = val.overall_and_by_domain(
             lambda mask: {f"top{top}": accuracy(logits[mask], val.labels[mask], top) for top in (1, 5)}
         )
-        return {**scores, "settings": {"penalty": penalty}}
+        return {**scores, "predictions": logits.argmax(1).tolist(), "settings": {"penalty": penalty}}

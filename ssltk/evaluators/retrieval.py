@@ -23,8 +23,9 @@ class Retrieval(Evaluator):
         self.k, self.queries = k, queries
 
     def score(self, train: Features, val: Features) -> Scores:
-        if len(val) > self.queries:
-            val = val.split(self.queries / len(val))[1]
+        per_image = torch.full((len(val),), torch.nan, dtype=torch.float64)
+        chosen = torch.randperm(len(val), generator=torch.Generator().manual_seed(0))[: self.queries].sort().values
+        val = val.take(chosen)
         k = min(self.k, len(train))
         parts = [
             _rank(train, val.take(rows), k) for rows in torch.arange(len(val)).split(SCORES_AT_ONCE // len(train) + 1)
@@ -35,7 +36,8 @@ class Retrieval(Evaluator):
         scores = val.overall_and_by_domain(
             lambda mask: {name: value[mask].mean().item() for name, value in values.items()}
         )
-        return {**scores, "settings": {"k": k, "queries": len(val)}}
+        per_image[chosen] = values["precision"]
+        return {**scores, "per_image": per_image.tolist(), "settings": {"k": k, "queries": len(val)}}
 
 
 def _rank(bank: Features, queries: Features, k: int) -> Tensor:

@@ -1,26 +1,29 @@
 """report.html: one page that needs no network."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ssltk.contracts.batch import View
 from ssltk.contracts.terms import Scatter
+from ssltk.data.bands import Bands
+from ssltk.data.records import in_order
 from ssltk.data.skipping import Skipped
-from ssltk.evaluation.extraction import Extracted, Tap
-from ssltk.evaluation.results import SHARES, numbers_of, score_tables, shown
-from ssltk.evaluation.scoring import Evaluation, describe
+from ssltk.evaluation.pictures import Pictures
+from ssltk.evaluation.results import advice_in, score_tables, start_name
 from ssltk.evaluators.nearest import nearest
-from ssltk.report import plots
+from ssltk.report import plots, tables
 from ssltk.report.rendering import render
 from ssltk.report.tsne import tsne
 from ssltk.runs import RunFolder
 
-MOST_SKIPPED, MOST_IN_LEGEND, MOST_CURVES, MOST_DOMAINS = 200, 20, 48, 12
+MOST_SKIPPED, MOST_IN_LEGEND, MOST_CURVES, MOST_DOMAINS, MOST_VIEWS = 200, 20, 48, 12, 10
 QUERIES, NEIGHBOURS, EXAMPLES = 8, 8, 10
 FEWEST_TO_MAP = 10
 
@@ -28,116 +31,115 @@ FEWEST_TO_MAP = 10
 def write_report(
     folder: RunFolder,
     results: dict[str, Any],
-    evaluation: Evaluation,
+    pictures: Pictures,
     metrics: list[dict[str, float]],
     views: dict[str, View],
     scatters: Sequence[Scatter],
     skipped: Skipped,
 ) -> None:
     domains = list(dict.fromkeys(name for _, scores in score_tables(results) for name in scores["domains"]))
+    classes = None
+    if pictures.classified:
+        evaluator, measurement = pictures.classified
+        classes = tables.class_table(evaluator, measurement, results[evaluator].get("untrained", {}).get("classes", {}))
     render(
         "report.html",
         folder.report,
         title=folder.path.name,
         verdict=results["verdict"],
+        advice=advice_in(results),
         run=results["run"],
+        start=start_name(results),
+        baselines=[(name, baseline["size"]) for name, baseline in results["verdict"].get("baselines", {}).items()],
         domains=domains[:MOST_DOMAINS],
         more_domains=len(domains) > MOST_DOMAINS,
-        scores=list(_score_rows(results, domains[:MOST_DOMAINS])),
-        figures={name: plots.figure_url(figure) for name, figure in evaluation.figures.items()},
+        scores=list(tables.score_rows(results, domains[:MOST_DOMAINS])),
+        classes=classes,
+        figures={name: plots.figure_url(figure) for name, figure in pictures.figures.items()},
         curves=list(islice(_curves(metrics), MOST_CURVES)),
-        views={
-            name: [_thumbnail(pixels) for pixels in view.pixels[:EXAMPLES]] for name, view in islice(views.items(), 10)
-        },
-        maps=list(_maps(evaluation, scatters)),
-        neighbours=_neighbours(evaluation.shown),
+        views={name: _examples(view, pictures.bands) for name, view in islice(views.items(), MOST_VIEWS)},
+        maps=list(_maps(pictures, scatters)),
+        neighbours=_neighbours(pictures),
         skipped=list(islice(skipped.reasons.items(), MOST_SKIPPED)),
         recipe=folder.recipe.read_text(encoding="utf-8"),
     )
 
 
-def _score_rows(results: dict[str, Any], domains: list[str]) -> Iterator[dict[str, Any]]:
-    for name, scores in score_tables(results):
-        start = scores.get("untrained", {})
-        for metric, value in numbers_of(scores).items():
-            before = start.get(metric)
-            change = (
-                ""
-                if before is None
-                else f"{100 * (value - before):+.1f}"
-                if metric in SHARES
-                else f"{value - before:+.3g}"
-            )
-            by_domain = [
-                [shown(metric, part.get("domains", {}).get(domain, {}).get(metric)) for part in (scores, start)]
-                for domain in domains
-            ]
-            yield {
-                "name": name,
-                "metric": metric,
-                "cells": [shown(metric, value), shown(metric, before), change],
-                "domains": by_domain,
-            }
-
-
 def _curves(metrics: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
-    """The parts of a term, such as its multipliers for each domain, share a plot."""
+    """The numbered parts of a log, such as a term's multipliers for each domain, share its plot."""
     names = [name for name in dict.fromkeys(name for line in metrics for name in line) if name != "step"]
-    for name in (name for name in names if name.rpartition("/")[0] not in names or not name[-1].isdigit()):
-        parts = [other for other in names if other.startswith(f"{name}/") and other[len(name) + 1 :].isdigit()] or [
-            name
-        ]
-        lines = [[(line["step"], line[part]) for line in metrics if part in line] for part in parts[:MOST_IN_LEGEND]]
-        legend = _legend([part.rpartition("/")[2] for part in parts]) if parts != [name] else []
-        yield {"title": name, "url": plots.curves([tuple(zip(*line, strict=True)) for line in lines]), "legend": legend}  # type: ignore[misc]
+    parts: dict[str, list[str]] = {}
+    for name in names:
+        whole, _, number = name.rpartition("/")
+        if whole in names and number.isdigit():
+            parts.setdefault(whole, []).append(name)
+        else:
+            parts.setdefault(name, [])
+    for title, numbered in parts.items():
+        drawn = numbered[:MOST_IN_LEGEND] or [title]
+        logged = {name: [line for line in metrics if name in line] for name in drawn}
+        series = [([x["step"] for x in lines], [x[name] for x in lines]) for name, lines in logged.items()]
+        legend = _legend([name.rpartition("/")[2] for name in numbered])
+        yield {"title": title, "url": plots.curves(series), "legend": legend}
 
 
-def _thumbnail(pixels: Tensor) -> str:
-    small = F.interpolate(pixels[None].float(), min(pixels.shape[-1], 96), mode="bilinear", antialias=True)
-    return plots.picture_url((small[0].clamp(0, 1) * 255).round().byte().cpu().numpy())
+def _examples(view: View, bands: Bands) -> list[str]:
+    """Hidden patches are grey."""
+    pixels = bands.picture(view.pixels[:EXAMPLES].detach().float().cpu())
+    if view.mask is not None:
+        side = round(view.mask.shape[1] ** 0.5)
+        hidden = F.interpolate(view.mask[:EXAMPLES].cpu().float().view(-1, 1, side, side), pixels.shape[-1])
+        pixels = pixels.masked_fill(hidden.bool(), 128)
+    small = F.interpolate(pixels, min(pixels.shape[-1], 96), mode="bilinear", antialias=True)
+    return [plots.picture_url(image.numpy()) for image in small]
 
 
-def _maps(evaluation: Evaluation, scatters: Sequence[Scatter]) -> Iterator[dict[str, Any]]:
-    rows, names = list(evaluation.shown.thumbnails), evaluation.sets[0][0]
-    if len(rows) >= FEWEST_TO_MAP:
-        points = tsne(evaluation.shown.plain(Tap())[rows])
-        known = describe([evaluation.shown.records[row] for row in rows], names.class_names, names.domain_names)
-        colourings = [("class", known.labels, known.class_names), ("domain", known.domains, known.domain_names)]
-        present = [
-            (f"Features, by {kind}", groups, legend) for kind, groups, legend in colourings if (groups >= 0).any()
-        ]
-        for title, groups, legend in present or [("Features", torch.zeros_like(known.labels), ())]:
-            yield {"title": title, "url": plots.scatter(points, groups.tolist()), "legend": _legend(legend)}
-    for item in (item for item in scatters if len(item.points) >= FEWEST_TO_MAP):
-        yield {
-            "title": item.title,
-            "url": plots.scatter(tsne(item.points), item.groups.tolist()),
-            "legend": _legend(item.names),
+def _maps(pictures: Pictures, scatters: Sequence[Scatter]) -> Iterator[dict[str, Any]]:
+    if len(pictures.records) >= FEWEST_TO_MAP:
+        points = tsne(pictures.vectors)
+        colourings = {
+            "class": [record.classes[0] if record.classes else None for record in pictures.records],
+            "domain": [record.domain for record in pictures.records],
         }
+        maps = [_coloured(points, kind, names) for kind, names in colourings.items() if any(names)]
+        yield from maps or [{"title": "Features", "url": plots.scatter(points, [0] * len(points)), "legend": []}]
+    for item in scatters:
+        if len(item.points) >= FEWEST_TO_MAP:
+            url = plots.scatter(tsne(item.points), item.groups.tolist())
+            yield {"title": item.title, "url": url, "legend": _legend(item.names)}
+
+
+def _coloured(points: np.ndarray, kind: str, names: list[str | None]) -> dict[str, Any]:
+    """Each colour stands for one name. The rarest names share grey with the images that have none."""
+    counts = Counter(name for name in names if name)
+    coloured = in_order(name for name, _ in counts.most_common(MOST_IN_LEGEND))
+    groups = [coloured.index(name) if name in coloured else -1 for name in names]
+    legend = _legend(coloured)
+    if -1 in groups:
+        legend.append((f"no {kind}" if len(counts) == len(coloured) else "others", plots.UNKNOWN))
+    return {"title": f"Features, by {kind}", "url": plots.scatter(points, groups), "legend": legend}
 
 
 def _legend(names: Sequence[str]) -> list[tuple[str, str]]:
     return [(name, plots.colour(index)) for index, name in enumerate(names)] if len(names) <= MOST_IN_LEGEND else []
 
 
-def _neighbours(images: Extracted) -> list[list[dict[str, str]]]:
-    """Among the images that have thumbnails. Each row begins with its query."""
-    rows = list(images.thumbnails)
-    vectors = images.plain(Tap())[rows]
-    queries = torch.linspace(0, len(rows) - 1, min(QUERIES, len(rows))).long()
-    found = nearest(vectors, vectors[queries], NEIGHBOURS + 1)[1]
+def _neighbours(pictures: Pictures) -> list[list[dict[str, str]]]:
+    """Each row begins with its query, which has a label if any image has."""
+    rows = [row for row, record in enumerate(pictures.records) if record.classes] or range(len(pictures.records))
+    queries = [rows[place] for place in torch.linspace(0, len(rows) - 1, min(QUERIES, len(rows))).long()]
+    found: Tensor = nearest(pictures.vectors, pictures.vectors[queries], NEIGHBOURS + 1)[1]
 
-    def cell(index: int) -> dict[str, str]:
-        record = images.records[rows[index]]
-        url = plots.picture_url(images.thumbnails[rows[index]].numpy())
+    def cell(row: int) -> dict[str, str]:
+        record = pictures.records[row]
         return {
-            "url": url,
+            "url": plots.picture_url(pictures.thumbnails[row].numpy()),
             "name": record.path or record.key,
-            "label": record.label or "",
+            "label": ", ".join(record.classes),
             "domain": record.domain or "",
         }
 
     return [
-        [cell(index) for index in [query, *(other for other in others if other != query)][: NEIGHBOURS + 1]]
-        for query, others in zip(queries.tolist(), found.tolist(), strict=True)
+        [cell(row) for row in [query, *(other for other in others if other != query)][: NEIGHBOURS + 1]]
+        for query, others in zip(queries, found.tolist(), strict=True)
     ]

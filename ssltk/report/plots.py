@@ -13,7 +13,9 @@ from PIL import Image
 
 MOST_POINTS_ON_A_CURVE = 400
 UNKNOWN = "#c8c8c8"
-_PALETTE = [to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
+# tab20, dark then light, with other colours for its greys, which would pass for UNKNOWN.
+_GREYS = {14: "#1a237e", 15: "#ffd600"}
+_PALETTE = [_GREYS.get(index, to_hex(colormaps["tab20"](index))) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 
 
 def colour(index: int) -> str:
@@ -49,9 +51,15 @@ def curves(series: Sequence[tuple[Sequence[float], Sequence[float]]], size: tupl
 
 
 def scatter(points: np.ndarray, groups: Sequence[int]) -> str:
+    """Points of no group (-1) lie behind, small and grey. The fewer the others are, the larger they are drawn."""
     figure = Figure(figsize=(3.6, 3.6))
     axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
-    axes.scatter(points[:, 0], points[:, 1], c=[colour(group) for group in groups], s=9, linewidths=0, alpha=0.85)
+    known = np.array(groups) >= 0
+    axes.scatter(points[~known, 0], points[~known, 1], c=UNKNOWN, s=5, linewidths=0)
+    size = np.clip(4000 / max(known.sum(), 1), 9, 45)
+    colours = [colour(group) for group in groups if group >= 0]
+    x, y = points[known].T
+    axes.scatter(x, y, c=colours, s=size, edgecolors="white", linewidths=size / 60, alpha=0.9)
     return figure_url(figure)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, log_loss
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
@@ -15,9 +15,19 @@ from sklearn.svm import LinearSVC
 
 from ssltk import Features
 from ssltk.evaluation.extraction import Tap
-from ssltk.evaluation.scoring import Evaluation
-from ssltk.evaluation.verdict import is_collapsed, judge
-from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, nearest, probes, rankme, retrieval, svm
+from ssltk.evaluators import (
+    domain_probe,
+    geometry,
+    knn,
+    linear,
+    multilabel,
+    nearest,
+    probes,
+    rankme,
+    retrieval,
+    svm,
+    whitening,
+)
 
 
 def clusters(count, seed):
@@ -52,6 +62,41 @@ def test_knn_equals_scikit_learns_however_the_bank_is_cut(monkeypatch):
     assert scores["domains"]["small"]["top1"] == pytest.approx(right[VAL.domains == 1].mean())
 
 
+def test_across_domains_only_the_other_domains_vote():
+    expected = []
+    for domain in (0, 1):
+        train, val = TRAIN.take(TRAIN.domains != domain), VAL.take(VAL.domains == domain)
+        theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.1))
+        expected.append(theirs.fit(train.vectors, train.labels).score(val.vectors, val.labels.numpy()))
+    assert knn.Knn(None).score(TRAIN, VAL)["across_domains"] == pytest.approx(np.mean(expected))
+    alone = [part.take(part.domains == 0) for part in (TRAIN, VAL)]
+    assert "across_domains" not in knn.Knn(None).score(*alone)
+
+
+@pytest.mark.parametrize("evaluator", [svm.Svm(None, costs=(0.1,)), retrieval.Retrieval(None, queries=50)])
+def test_the_headline_is_the_mean_of_the_images_own_values(evaluator):
+    scores = evaluator.score(TRAIN, VAL)
+    assert np.nanmean(scores["per_image"]) == pytest.approx(next(iter(scores.values())))
+
+
+def test_a_penalty_tuned_on_some_classes_serves_them_all(monkeypatch):
+    whole = linear.Linear(None).score(TRAIN, VAL)["top1"]
+    monkeypatch.setattr(probes, "MOST_CLASSES_TO_TUNE", 3)
+    scores = linear.Linear(None).score(TRAIN, VAL)
+    assert scores["settings"]["penalty"] not in probes.PENALTIES
+    assert scores["top1"] == pytest.approx(whole, abs=0.02)
+
+
+def test_fewer_images_than_dimensions_reach_the_same_optima():
+    few = TRAIN.take(torch.arange(14))
+    (train, val), classes = standardised(few), few.labels.unique(return_inverse=True)[1]
+    theirs = LogisticRegression(C=1 / (0.1 * len(few)), tol=1e-8).fit(train, classes)
+    ours = probes._fit(few, classes, len(theirs.classes_), [0.1], 10)(VAL.vectors)[0].softmax(1)
+    np.testing.assert_allclose(ours, theirs.predict_proba(val), atol=0.01)
+    theirs = LinearSVC(C=0.1, tol=1e-6).fit(train, few.labels).predict(val)
+    assert (svm._fit(few, 0.1)(VAL.vectors).numpy() == theirs).mean() > 0.995
+
+
 def test_linear_is_within_a_point_of_tuned_logistic_regression():
     train, val = standardised()
     theirs = max(converged(cost).fit(train, TRAIN.labels).score(val, VAL.labels.numpy()) for cost in (1, 100, 1e4))
@@ -62,7 +107,7 @@ def test_linear_is_within_a_point_of_tuned_logistic_regression():
 
 @pytest.mark.parametrize("whitened", [True, False])
 def test_a_probe_finds_logistic_regressions_optimum(monkeypatch, whitened):
-    monkeypatch.setattr(probes, "MOST_WHITENED", 4096 * whitened)
+    monkeypatch.setattr(whitening, "MOST_ROTATED", 4096 * whitened)
     train, val = standardised()
     theirs = LogisticRegression(C=1 / (0.01 * len(train)), tol=1e-8, max_iter=1000).fit(train, TRAIN.labels)
     ours = probes._fit(TRAIN, TRAIN.labels, 6, [0.01], 10)(VAL.vectors)[0].softmax(1)
@@ -87,6 +132,14 @@ def test_the_domain_probe_is_a_fresh_classifier_beside_chance():
         converged(1e4).fit(train, TRAIN.domains).score(val, VAL.domains.numpy()), abs=0.01
     )
     assert scores["chance"] == pytest.approx((VAL.domains == 0).double().mean())
+
+
+def test_the_domain_information_is_that_of_a_balanced_logistic_regression():
+    train, val = standardised()
+    theirs = converged(1e4).set_params(class_weight="balanced").fit(train, TRAIN.domains).predict_proba(val)
+    entropy = log_loss(VAL.domains, theirs, sample_weight=1 / VAL.domains.bincount()[VAL.domains])
+    information = domain_probe.DomainProbe(None).score(TRAIN, VAL)["information"]
+    assert information == pytest.approx(math.log(2) - entropy, abs=0.01) and information > 0.05
 
 
 def test_the_hand_worked_average_precision_ignores_what_is_difficult():
@@ -133,25 +186,6 @@ def test_the_geometry_of_four_points_on_a_circle():
     uniformity = math.log((4 * math.exp(-4) + 2 * math.exp(-8)) / 6)
     expected = {"uniformity": uniformity, "alignment": 2, "collapse": 2**-0.5, "healthy": 2**-0.5}
     assert geometry.Geometry().score(points, points) == pytest.approx(expected)
-
-
-def test_collapse_is_one_point_or_one_line():
-    assert is_collapsed(torch.ones(100, 32) + 1e-4 * torch.randn(100, 32))
-    assert is_collapsed(torch.randn(100, 1) * torch.randn(32))
-    assert not is_collapsed(torch.randn(100, 32).relu() + 1)
-
-
-def test_the_verdict_begins_with_harm():
-    results = {
-        "rankme": {"rank": 9.0},
-        "knn": {"top1": 0.742, "untrained": {"top1": 0.757}, "settings": {"val_images": 1014}},
-    }
-    verdict = judge(Evaluation(results, by_class=["knn"], sets=[(TRAIN, VAL)] * 2))
-    assert verdict["worse"]
-    assert (
-        verdict["summary"]
-        == "The encoder is worse than it started: knn top1 went from 75.7% to 74.2%, on 1,014 images."
-    )
 
 
 def test_maps_are_pooled_as_the_paper_pools_them():
