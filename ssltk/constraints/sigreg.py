@@ -4,7 +4,6 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from einops import einsum
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -48,12 +47,13 @@ def sigreg(step: Step, z: Tensor, directions: int) -> Tensor:
     That is N x the integral over t of exp(-t²/2) |mean exp(itx) - exp(-t²/2)|², by trapezoids from -3 to 3.
     """
     axes = F.normalize(torch.randn(z.shape[2], directions, generator=step.generator, device=z.device), dim=0)
-    dt = LAST_KNOT / INTERVALS
+    x, dt = z @ axes, LAST_KNOT / INTERVALS
     t = dt * torch.arange(1, INTERVALS + 1, device=z.device)  # At t = 0 the error is always 0.
+    angles = (knot * x for knot in t)  # One knot at a time stays in a CPU's cache, and is several times faster.
+    sums = torch.stack([torch.stack([angle.cos().sum(1), angle.sin().sum(1)]) for angle in angles], dim=-1)
+    sums = step.gather(sums[None])
+    images = len(sums) * z.shape[1]
+    real, imaginary = sums.sum(0) / images
     gaussian = (-t.square() / 2).exp()
-    weights = dt * (1 + (t < LAST_KNOT)) * gaussian
-    angles = einsum(z @ axes, t, "v b m, t -> v t b m")
-    means = step.gather(torch.stack([angles.cos().mean(2), angles.sin().mean(2)])[None])
-    real, imaginary = means.mean(0)
-    error = (real - gaussian[:, None]).square() + imaginary.square()
-    return len(means) * z.shape[1] * (error.mean((0, 2)) * weights).sum()
+    error = ((real - gaussian).square() + imaginary.square()).mean((0, 1))
+    return images * (dt * (1 + (t < LAST_KNOT)) * gaussian * error).sum()

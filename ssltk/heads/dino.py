@@ -1,7 +1,5 @@
 """DINO (Caron et al., 2021)."""
 
-from collections.abc import Mapping
-
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -54,24 +52,22 @@ class Dino(MomentumHead):
         self.temperature_warmup = temperature_warmup
 
     def forward(self, step: Step) -> Tensor | Term:
-        return self._image_loss(step, {view: step.projection(view) for view in self.views})
+        student = torch.stack([step.projection(view) for view in self.views])
+        teacher = torch.stack([step.target(view) for view in GLOBAL_VIEWS])
+        return self._image_loss(step, self.prototypes(student, step.progress), self.target_prototypes(teacher))
 
     def after_step(self, step: Step) -> None:
-        self._move_centre(step, self.centre, step.cache["dino:mean"])
+        self.centre.lerp_(step.gather(step.cache["dino:mean"][None]).mean(0), 1 - self.centre_momentum)
         self.target_prototypes.follow(self.prototypes, step.progress)
         super().after_step(step)
 
-    def _image_loss(self, step: Step, projections: Mapping[str, Tensor]) -> Tensor:
-        teacher = self.target_prototypes(torch.stack([step.target(view) for view in GLOBAL_VIEWS]))
+    def _image_loss(self, step: Step, student: Tensor, teacher: Tensor) -> Tensor:
+        """From the cosines with the prototypes, [views, batch, prototypes]: the teacher's are of x1 and x2 only."""
         step.cache["dino:mean"] = teacher.mean((0, 1))
         choices = dict(zip(GLOBAL_VIEWS, self._sharpen(step, teacher - self.centre), strict=True))
-        scores = self.prototypes(torch.stack([*projections.values()]), step.progress)
-        return swapped_prediction(dict(zip(projections, scores, strict=True)), choices, self.student_temperature)
+        return swapped_prediction(dict(zip(self.views, student, strict=True)), choices, self.student_temperature)
 
     def _sharpen(self, step: Step, scores: Tensor) -> Tensor:
         cold = (1 - step.progress / self.temperature_warmup).relu() if self.temperature_warmup else 0
         temperature = self.teacher_temperature - cold * max(self.teacher_temperature - 0.04, 0)
         return (scores / temperature).softmax(-1)
-
-    def _move_centre(self, step: Step, centre: Tensor, mean: Tensor) -> None:
-        centre.lerp_(step.gather(mean[None]).mean(0), 1 - self.centre_momentum)

@@ -8,12 +8,14 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from ssltk.constraints.koleo import koleo
+from ssltk.contracts.batch import View
 from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Term
 from ssltk.errors import UserError
 from ssltk.heads.dino import GLOBAL_VIEWS, Dino
 from ssltk.heads.masking import block_mask, patch_size, patches_a_side
+from ssltk.heads.siamese import chosen_views
 from ssltk.recipe.options import Share
 
 Rows = TypeVar("Rows", int, Tensor)
@@ -45,48 +47,56 @@ class DinoV2(Dino):
             raise UserError(f"hidden is the least and then the most, so write it as {list(hidden[::-1])}.")
         super().__init__(context, batch_norm=batch_norm, prototypes_start=prototypes_start, **options)
         self.register_buffer("patch_centre", torch.zeros_like(self.centre))
+        self.views = [*GLOBAL_VIEWS, *(view for view in chosen_views(context) if view not in GLOBAL_VIEWS)]
         self.patch, self.hidden, self.ibot, self.koleo = patch, hidden, ibot, koleo
 
     def forward(self, step: Step) -> Term:
-        masked = {view: f"masked_{view}" for view in GLOBAL_VIEWS}
-        hidden = [self._hide(step, view, masked[view], turn) for turn, view in enumerate(GLOBAL_VIEWS)]
-        images = self._image_loss(step, {view: step.projection(masked.get(view, view)) for view in self.views})
-        patches = self._patch_loss(step, *(torch.cat(parts) for parts in zip(*hidden, strict=True)))
-        spread = torch.stack([koleo(step, step.features(view)) for view in masked.values()]).sum()
-        loss = images + self.ibot * patches + self.koleo * spread
-        return Term(loss, logs={"dino": images, "ibot": patches, "koleo": spread})
+        places, weights = self._hide(step)
+        large = step.features("masked")
+        features = torch.cat([large, *(step.features(view) for view in self.views[len(GLOBAL_VIEWS) :])])
+        patches = step.features("masked", "patches").flatten(0, 1).index_select(0, places)
+        z = step.run(self.projector, torch.cat([features, patches]))
+        images, patches = step.run(self.prototypes, z, step.progress).split([len(features), len(places)])
+
+        target_patches = step.target("global", "patches").flatten(0, 1).index_select(0, places)
+        t = step.run(self.target_projector, torch.cat([step.target("global", "features"), target_patches]))
+        target_images, target_patches = step.run(self.target_prototypes, t).split([len(large), len(places)])
+
+        by_view = (-1, len(large) // len(GLOBAL_VIEWS))
+        logs = {
+            "dino": self._image_loss(step, images.unflatten(0, by_view), target_images.unflatten(0, by_view)),
+            "ibot": self._patch_loss(step, patches, target_patches) @ weights,
+            "koleo": torch.stack([koleo(step, view) for view in large.unflatten(0, by_view)]).sum(),
+        }
+        return Term(logs["dino"] + self.ibot * logs["ibot"] + self.koleo * logs["koleo"], logs=logs)
 
     def after_step(self, step: Step) -> None:
-        totals = step.gather(step.cache["dinov2:patch_total"][None]).sum(0)
-        self.patch_centre.lerp_(totals / step.gather(step.cache["dinov2:patch_count"]).sum(), 1 - self.centre_momentum)
+        mean = step.gather(step.cache["dinov2:sum"]).sum(0) / step.gather(step.cache["dinov2:count"]).sum()
+        self.patch_centre.lerp_(mean, 1 - self.centre_momentum)
         super().after_step(step)
 
-    def _hide(self, step: Step, view: str, name: str, turn: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Add a masked view. For its hidden patches, give the student's and the teacher's tokens, and their weights."""
-        whole = step.views[view]
-        grid = patches_a_side(whole.pixels.shape[-1], self.patch)
-        rows = range(step.rows.start, step.rows.stop)
-        counts = self._count(torch.arange(rows.start, rows.stop, device=whole.pixels.device), turn, grid**2)
-        mask = block_mask(step, grid, counts)
-        step.views[name] = whole.masked(mask, None)
-        total = sum([self._count(row, turn, grid**2) for row in rows])
+    def _hide(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Join x1 and x2 as the views "global" and "masked". Give the hidden patches' flat places and their weights."""
+        pixels = torch.cat([step.views[view].pixels for view in GLOBAL_VIEWS])
+        grid = patches_a_side(pixels.shape[-1], self.patch)
+        rows = torch.arange(step.rows.start, step.rows.stop, device=pixels.device)
+        counts = [self._count(rows, grid**2) * (rows % 2 == turn) for turn in (0, 1)]
+        mask = torch.cat([block_mask(step, grid, count) for count in counts])
+        step.views["global"], step.views["masked"] = View(pixels), View(pixels, mask=mask)
+        total = sum([self._count(row, grid**2) for row in range(step.rows.start, step.rows.stop)])
         places = mask.flatten().byte().argsort(descending=True, stable=True)[:total]
-        student = step.features(name, "patches").flatten(0, 1).index_select(0, places)
-        teacher = step.target(view, "patches").flatten(0, 1).index_select(0, places)
-        return student, teacher, 1 / (counts[places // grid**2] * len(GLOBAL_VIEWS) * len(rows))
+        return places, 1 / (len(pixels) * torch.cat(counts)[places // grid**2])
 
-    def _count(self, row: Rows, turn: int, patches: int) -> Rows:
+    def _count(self, row: Rows, patches: int) -> Rows:
         """How many patches a row of the whole batch loses. Steps of the golden ratio cover the range evenly.
 
         The batch is shuffled, so nothing is gained by a draw, and without one the host knows the total.
         """
         least, most = (max(round(share * patches), 1) for share in self.hidden)
-        return (row + turn) % 2 * (least + (most - least + 1) * (row // 2 * 618 % 1000) // 1000)
+        return least + (most - least + 1) * (row * 618 % 1000) // 1000
 
-    def _patch_loss(self, step: Step, student: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
-        teacher = self.target_prototypes(step.run(self.target_projector, teacher))
-        step.cache["dinov2:patch_total"] = teacher.sum(0)
-        step.cache["dinov2:patch_count"] = teacher.new_full((1,), len(teacher))
-        scores = self.prototypes(step.run(self.projector, student), step.progress)
+    def _patch_loss(self, step: Step, student: Tensor, teacher: Tensor) -> Tensor:
+        step.cache["dinov2:sum"] = teacher.sum(0, keepdim=True)
+        step.cache["dinov2:count"] = teacher.new_full((1,), len(teacher))
         choices = self._sharpen(step, teacher - self.patch_centre)
-        return F.cross_entropy(scores / self.student_temperature, choices, reduction="none") @ weights
+        return F.cross_entropy(student / self.student_temperature, choices, reduction="none")

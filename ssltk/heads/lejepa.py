@@ -1,6 +1,7 @@
 """LeJEPA (Balestriero and LeCun, 2025)."""
 
 import torch
+from einops import rearrange
 from pydantic import PositiveInt
 
 from ssltk.constraints.sigreg import sigreg
@@ -33,11 +34,12 @@ class LeJepa(Head):
         self.projector = mlp([context.feature_dim, hidden_dim, hidden_dim, projection_dim])
         self.projection_dim, self.balance, self.directions = projection_dim, balance, directions
         self.views = compared_views(context)
-        self.large = large_views(context, self.views)
+        self.large = [self.views.index(view) for view in large_views(context, self.views)]
 
     def forward(self, step: Step) -> Term:
-        z = torch.stack([step.projection(view) for view in self.views])
-        centre = torch.stack([step.projection(view) for view in self.large]).mean(0)
+        features = torch.cat([step.features(view) for view in self.views])
+        z = rearrange(step.run(self.projector, features), "(v b) d -> v b d", v=len(self.views))
+        centre = torch.stack([z[index] for index in self.large]).mean(0)
         invariance, gaussianity = (z - centre).square().mean(), sigreg(step, z, self.directions)
         loss = self.balance * gaussianity + (1 - self.balance) * invariance
         return Term(loss, logs={"invariance": invariance, "sigreg": gaussianity})

@@ -1,7 +1,7 @@
 """The masked autoencoder (He et al., 2022)."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +46,7 @@ class Mae(Head):
         self.embed_features = nn.Linear(context.feature_dim, decoder_dim)
         self.mask_token = nn.Parameter(0.02 * torch.randn(decoder_dim))
         blocks = (Block(decoder_dim, decoder_heads, qkv_bias=True, norm_layer=Norm) for _ in range(decoder_depth))
-        self.blocks = nn.Sequential(*blocks)
+        self.blocks: Any = nn.Sequential(*blocks)
         self.draw = nn.Sequential(Norm(decoder_dim), nn.Linear(decoder_dim, context.channels * self.patch**2))
 
     def forward(self, step: Step) -> Tensor:
@@ -74,4 +74,9 @@ class Mae(Head):
             self.embed_patches(seen) + positions[:, :keep],
             self.mask_token + positions[:, keep:],
         ]
-        return self.draw(self.blocks(torch.cat(tokens, dim=1))[:, 1 + keep :])
+        x = torch.cat(tokens, dim=1)
+        *blocks, last = self.blocks
+        for block in blocks:
+            x = block(x)
+        x = (x + last.attn(last.norm1(x)))[:, 1 + keep :]  # From here on, nothing reads the seen patches.
+        return self.draw(x + last.mlp(last.norm2(x)))

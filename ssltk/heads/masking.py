@@ -17,7 +17,7 @@ BLOCKS, WIDEST = 4, 1 / 0.3
 def patch_size(context: Context) -> int:
     patch = getattr(context.encoder, "patch_size", None)
     if not patch:
-        raise no_patches(type(context.encoder).__name__)
+        raise no_patches(getattr(context.encoder, "name", type(context.encoder).__name__))
     return patch
 
 

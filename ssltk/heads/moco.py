@@ -1,5 +1,7 @@
 """MoCo v3 (Chen et al., 2021), and the queue of MoCo v2 (Chen et al., 2020)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -41,7 +43,7 @@ class MoCo(MomentumHead):
         projector = mlp(widths, last="standardized" if standardize else "linear")
         super().__init__(context, projector, projection_dim, momentum, final_momentum)
         self.predictor = mlp([projection_dim, hidden_dim, projection_dim]) if predictor else None
-        self.temperature, self.pairs = temperature, pairs
+        self.temperature, self.pairs, self.images = temperature, pairs, context.images
         self.register_buffer("queue", F.normalize(torch.randn(queue, projection_dim)))
 
     def forward(self, step: Step) -> Tensor:
@@ -51,6 +53,14 @@ class MoCo(MomentumHead):
         super().after_step(step)
         if len(self.queue):
             push(self.queue, step.gather(F.normalize(step.target(self.pairs[0][1]))))
+
+    def review(self, logs: dict[str, float], scores: dict[str, Any]) -> list[str]:
+        if not self.images or len(self.queue) <= self.images:
+            return []
+        return [
+            f"its queue of {len(self.queue):,} keys is longer than the set of {self.images:,} images, so each image "
+            f"was pushed away from its own past keys. Set head.queue to at most {self.images // 2}."
+        ]
 
     def _info_nce(self, step: Step, query: str, key: str) -> Tensor:
         q = F.normalize(step.projection(query) if self.predictor is None else step.prediction(query))

@@ -148,3 +148,10 @@ def test_byol_can_keep_its_momentum_constant():
     nn.init.ones_(context.encoder.weight)
     head.after_step(step)
     assert head.target_encoder.module.weight.item() == pytest.approx(0.01)
+
+
+def test_moco_says_when_its_queue_holds_an_images_own_past_keys():
+    context = Context(layers={"features": (6,)}, images=100)
+    assert moco.MoCo(context, **NARROW, queue=50).review({}, {}) == []
+    [note] = moco.MoCo(context, **NARROW, queue=300).review({}, {})
+    assert "300" in note and "at most 50" in note

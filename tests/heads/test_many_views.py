@@ -48,7 +48,7 @@ def test_simsiam_predicts_the_mean_of_the_other_large_views(context, targets):
 def test_a_rotated_view_is_left_to_the_constraints_and_a_lone_view_is_refused(cls):
     rotated = replace(TWO, views={"x1": 8, "x2": 8, "x3": 8}, layouts={"x3": {"quarter_turn.turns": None}})
     head, z = cls(rotated, projection_dim=6), vectors(rotated)
-    loss = head(given_step(head, projection=z))
+    loss = head(given_step(head, features=z))
     getattr(loss, "loss", loss).backward()
     assert [view for view, x in z.items() if x.grad is not None] == ["x1", "x2"]
     with pytest.raises(UserError, match=r"has only x1. Set views.count"):
@@ -105,11 +105,11 @@ def test_in_nnclr_no_image_is_its_own_neighbour():
 
 
 def test_lejepa_with_multi_crop():
-    z = vectors(MULTI_CROP)
-    stacked = torch.stack([*z.values()])
+    head, features = lejepa.LeJepa(MULTI_CROP, **NARROW), vectors(MULTI_CROP)
+    z = head.projector(torch.cat([*features.values()])).view(4, 12, 6)
     torch.manual_seed(0)  # As the step's generator is, so that both draw the same directions.
-    theirs = losses.LeJEPALoss()(global_proj=stacked[:2], local_proj=stacked[2:])
-    assert_same(lejepa.LeJepa(MULTI_CROP, **NARROW)(given_step(projection=z)), theirs, z.values())
+    theirs = losses.LeJEPALoss()(global_proj=z[:2], local_proj=z[2:])
+    assert_same(head(given_step(features=features)), theirs, features.values())
 
 
 @pytest.mark.parametrize(("projection_dim", "read"), [(6, "projection"), (None, "features")])

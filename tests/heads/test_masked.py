@@ -54,7 +54,7 @@ def test_dinov2_is_lightlys_three_losses_before_and_after_its_centres_move():
     for step in (first, second):
         ours = head(step)
         pixels = torch.cat([step.views[view].pixels for view in ("x1", "x2")])
-        mask = torch.cat([step.views[view].mask for view in ("masked_x1", "masked_x2")])
+        mask = step.views["masked"].mask
         hidden = mask.sum(1)[mask.any(1)]
         assert len(hidden) == 6
         assert hidden.min() >= 6 and hidden.max() <= 32
