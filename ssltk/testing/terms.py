@@ -41,7 +41,7 @@ def check_constraint(cls: type, *, same_gradients: bool = False, **options: Any)
     trials, refusals = {}, []
     for head in registry.names("head"):
         try:
-            trials[head] = _fitting(registry, {"head": narrow_head(registry, head), "constraints": {SUBJECT: options}})
+            trials[head] = fitting_trial(registry, {"head": narrow_head(registry, head), "constraints": {SUBJECT: options}})
         except OptionError as error:
             if error.key.startswith("constraints"):
                 refusals.append(f"{error.problem} (under {head})")
@@ -56,7 +56,7 @@ def check_head(cls: type, *, same_gradients: bool = False, recipe: Table | None 
     """Check a head. `recipe` gives it what it cannot do without, such as {"encoder": {"name": "timm", ...}}."""
     registry = registry_with("head", cls)
     try:
-        trial = _fitting(registry, {"head": {"name": SUBJECT, **options}, **(recipe or {})})
+        trial = fitting_trial(registry, {"head": {"name": SUBJECT, **options}, **(recipe or {})})
     except OptionError as error:
         raise AssertionError(f"{cls.__name__}: the rehearsal refuses it: {error}") from None
     _check_finite(cls, trial)
@@ -66,7 +66,7 @@ def check_head(cls: type, *, same_gradients: bool = False, recipe: Table | None 
     expect(not offers or head.projection_dim, cls, "it has a projector, so set self.projection_dim to its width.")
 
 
-def _fitting(registry: Registry, changes: Table) -> Trial:
+def fitting_trial(registry: Registry, changes: Table) -> Trial:
     """With the first view generator that passes the rehearsal."""
     *others, last = (Trial(registry, {"views": {"size": SIZE, **views}, **changes}) for views in VIEWS)
     for trial in others:
