@@ -20,7 +20,7 @@ set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 test -d "$here/site" || python3 -m pip install --quiet --no-index --no-deps --target "$here/site" "$here"/wheels/*.whl
 export PYTHONPATH="$here/site"
-(cd "$here" && python3 -m pytest tests/test_gpu.py)
+(cd "$here" && SSLTK_TEST_GPU=1 python3 -m pytest tests/test_gpu.py)
 python3 "$here/benchmarks/compare.py" --device cuda --output "$here/results" "$@"
 """
 

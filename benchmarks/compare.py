@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-SUITES = ("views", "steps", "constraints", "commands", "accuracy")
+SUITES = ("host", "views", "steps", "constraints", "fast_gpu", "accuracy")
 PEERS = ("lightly", "stable-pretraining")
 
 

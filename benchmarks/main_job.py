@@ -12,7 +12,7 @@ from measuring import run, table
 from ssltk import Context, Features
 from ssltk.data.canvas import indices
 from ssltk.data.decoding import decode
-from ssltk.data.opening import open_source
+from ssltk.data.sources import open_source
 from ssltk.evaluators.knn import Knn
 
 

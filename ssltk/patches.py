@@ -49,6 +49,14 @@ def _convolve_safely(conv: nn.Conv2d, x: Tensor) -> Tensor:
         return type(conv).forward(conv, x.float()).to(x.dtype)
 
 
+def avoid_fused_attention(model: nn.Module) -> None:
+    """On a CPU in bf16 its backward pass is three to six times slower than timm's plain attention. Until it is not."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "fused_attn") and any(parameter.requires_grad for parameter in module.parameters()):
+            module.fused_attn = False
+
+
 def orthogonalise_in_fp32() -> None:
     """timm's Muon always runs in bf16, which is many times slower on a CPU that lacks it. Until it takes a dtype."""
     muon: Any = sys.modules["timm.optim.muon"]

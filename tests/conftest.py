@@ -1,7 +1,11 @@
 import os
 import sys
 
-os.environ.update(HF_HUB_OFFLINE="1", LIGHTLY_DID_VERSION_CHECK="True", ACCELERATE_USE_CPU="true")
+os.environ.update(HF_HUB_OFFLINE="1", LIGHTLY_DID_VERSION_CHECK="True")
+if "SSLTK_TEST_GPU" not in os.environ:  # Many tests fork, which CUDA forbids. See test_gpu.py.
+    if os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ["SSLTK_HIDDEN_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+    os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # Test processes share the cores, and threads that must share one crawl.
 

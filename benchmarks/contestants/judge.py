@@ -16,7 +16,7 @@ from contestants import plain_torch
 from contestants.job import Job
 from ssltk import hardware
 from ssltk.data.decoding import decode
-from ssltk.data.opening import open_source
+from ssltk.data.sources import open_source
 from ssltk.training.precision import choose_precision
 
 

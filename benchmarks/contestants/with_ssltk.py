@@ -6,10 +6,10 @@ from itertools import count
 import torch
 
 from contestants.job import Job, serve
-from ssltk import hardware
+from ssltk import Context, hardware
 from ssltk.data import feeding
-from ssltk.data.opening import open_source
 from ssltk.data.skipping import Skipped
+from ssltk.data.sources import open_source
 from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.training.assembly import assemble
@@ -21,7 +21,7 @@ def views(job: Job) -> Iterator[list[torch.Tensor]]:
     changes = {"data.cache": bool(job.arrays), "train.steps": job.steps}
     recipe = Recipe(read_recipe(find_recipe(job.recipe)).changed(parse_overrides(changes), None))
     source, device = open_source(job.shards), torch.device(job.device)
-    method, canvas = assemble(recipe, source), feeding.choose_canvas(source, recipe.data, job.size)
+    method, canvas = assemble(recipe, Context(source)), feeding.choose_canvas(source, recipe.data, job.size)
     feed = feeding.open_feed(source, recipe.data, recipe.train, canvas, device, Skipped())
     encoder = method.objective.encoder.to(device)
     for seed, batch in zip(count(), feed.batches(job.batch_size, 0)):

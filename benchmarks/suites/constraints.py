@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from measuring import alternate
-from ssltk import Batch, hardware
+from ssltk import Batch, Context, hardware
 from ssltk.contracts.context import Names
+from ssltk.made_up import made_up_batch
 from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.training.assembly import assemble
-from ssltk.training.placement import place
 from ssltk.training.precision import DTYPES, accelerating
-from ssltk.training.rehearsal import made_up_batch, rehearse
+from ssltk.training.rehearsal import rehearse
+from ssltk.training.replay import CudaRecorder
 from ssltk.training.trainer import Trainer
 from suites.setting import Section, Setting
 
@@ -38,10 +39,12 @@ def measure(setting: Setting) -> Iterator[Section]:
     with accelerating(setting.precision) as (accelerator, precision):
         for name, overrides in VARIANTS.items():
             recipe = Recipe(read_recipe(find_recipe("cifar10/byol")).changed(parse_overrides(overrides), None))
-            method, device = assemble(recipe, Names(("a", "b"), ("one", "other"))), accelerator.device
-            place(method, device, DTYPES[precision])
+            method, device = assemble(recipe, Context(Names(("a", "b"), ("one", "other")))), accelerator.device
+            method.place(device, DTYPES[precision])
             rehearse(method, 32, device)
-            trainer = Trainer(method, recipe, accelerator, 10**6, compiled=False)
+            trainer = Trainer(
+                method, recipe, accelerator, 10**6, recorder=CudaRecorder() if device.type == "cuda" else None
+            )
             jobs[name] = partial(_steps, trainer, made_up_batch(size, 32, 2).to(device), count)
         seconds = alternate(jobs, setting.amount(2, 2, 1) * setting.rounds)
     rows = {name: {"ratio to BYOL": x / seconds["BYOL"], "seconds a step": x / count} for name, x in seconds.items()}

@@ -15,8 +15,8 @@ from webdataset import TarWriter
 from ssltk import files
 from ssltk.data.canvas import collate, stretch
 from ssltk.data.decoding import decode, format_of
-from ssltk.data.opening import open_source
 from ssltk.data.records import Record
+from ssltk.data.sources import open_source
 
 STAND_IN = "sample:fashion/train"
 JPEG_SHARDS, JPEGS_IN_A_SHARD = 16, 128

@@ -17,6 +17,8 @@ PEERS = {"lightly": "with_lightly", "stable-pretraining": "with_stable_pretraini
 TUNED = [f"{peer}, tuned" for peer in PEERS]
 DOCUMENTED = [f"{peer}, as documented" for peer in PEERS]
 EVERYBODY = ["ssltk", *sorted(DOCUMENTED + TUNED)]
+UNLAUNCHED = "ssltk, without the launcher"
+VARIANTS = {"ssltk, compiled": ["train.compile=true"], "ssltk, plain steps": ["train.replay=false"]}
 MODULES = {**PEERS, "ssltk": "with_ssltk", "bare model": "bare"}
 # Nobody's evaluation is on the clock, and a run cannot go without one.
 NO_EVALUATION = ("data.val=false", "evaluators.linear=false", "evaluation.max_images=16", "evaluation.report=false")
@@ -32,10 +34,11 @@ def start(
     """ssltk trains through the launcher. It takes `overrides`, if given, in place of the job's settings."""
     documented = name in DOCUMENTED
     job = replace(job, tuned=not documented, precision="fp32" if documented else job.precision, launched=time.time())
-    if name == "ssltk" and job.task == "train":
-        command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "-m", "ssltk.run"]
+    if name.startswith("ssltk") and job.task == "train":
+        launcher = ["-m", "accelerate.commands.launch", "--num_processes=1"]
+        command = [sys.executable, *([] if name == UNLAUNCHED else launcher), "-m", "ssltk.run"]
         command += [job.recipe, f"data.train={job.shards}", f"output={job.output}", f"train.seed={job.seed}"]
-        command += [*NO_EVALUATION, *(_as_overrides(job) if overrides is None else overrides)]
+        command += [*NO_EVALUATION, *(_as_overrides(job) if overrides is None else overrides), *VARIANTS.get(name, ())]
     else:
         Path(job.output).mkdir(parents=True)
         command = [sys.executable, "-m", f"contestants.{MODULES[name.partition(',')[0]]}", json.dumps(asdict(job))]
@@ -65,6 +68,6 @@ def _as_overrides(job: Job) -> list[str]:
     overrides = [f"encoder.model={job.model}", *(f"encoder.args.{key}={x}" for key, x in job.model_args.items())]
     overrides += [f"train.{key}={getattr(job, key)}" for key in ("steps", "batch_size", "precision", "log_every")]
     overrides += ["head.hidden_dim=1024", "optimizer.name=momentum", f"optimizer.lr={job.lr}"]
-    if job.device == "cuda":
-        overrides.append("train.compile=true")  # As "auto" has it at these recipes' full length.
-    return [*overrides, *["data.cache=false"] * (not job.arrays)]
+    if not job.arrays:
+        overrides.append("data.cache=false")
+    return overrides

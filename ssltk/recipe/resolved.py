@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import timm.optim
 from pydantic_core import to_jsonable_python
 from torch import nn
 
@@ -69,7 +68,7 @@ class Recipe:
         self.data = self._settings("data", settings.Data)
         self.train = self._settings("train", settings.Train)
         self.evaluation = self._settings("evaluation", settings.Evaluation)
-        self.optimizer_name = self._name("optimizer", list(map(str, timm.optim.list_optimizers())))
+        self.optimizer_name = self._name("optimizer", _optimizer_names(self._table("optimizer")))
         self.optimizer = self._settings("optimizer", settings.Optimizer)
         self.schedule_name = self._name("schedule", list(SCHEDULES))
         self.schedule = self._settings("schedule", settings.Schedule)
@@ -172,6 +171,14 @@ class Recipe:
         if not (isinstance(name.value, type) and issubclass(name.value, KINDS[kind])):
             raise UserError(f"give a name, or a subclass of ssltk.{KINDS[kind].__name__}.")
         return name_of(name.value), name.value
+
+
+def _optimizer_names(table: Table) -> list[str]:
+    if "name" not in table:
+        return [DEFAULT_NAMES["optimizer"]]
+    import timm.optim  # It imports torch's compiler, which a command that trains nothing never needs.
+
+    return list(map(str, timm.optim.list_optimizers()))
 
 
 def _must_be_table(value: Any, key: str) -> Table:

@@ -42,6 +42,8 @@ class Method:
         to_channels_last(self.objective)
         if device.type == "cpu":
             patches.avoid_onednn_faults(self.objective, dtype)
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            patches.avoid_fused_attention(self.objective)
 
     def draw(self, batch: Batch, generator: torch.Generator, device: torch.device) -> Draws:
         """The host's half of the views. A generator that is written as one `forward` does all its work here."""

@@ -1,34 +1,26 @@
 """Notice that a finished run's images are no longer those that it was trained or scored on."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from ssltk.data.preloading import content_fingerprint
-from ssltk.data.sources import Source, open_source
-from ssltk.errors import UserError, under
+from ssltk.data.sources import Source
+from ssltk.errors import UserError
+from ssltk.evaluation.sets import open_sets
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
 
 
-def scored_sets(recipe: Recipe) -> dict[str, str]:
-    """By recipe key, the fingerprint of each set that is only scored: its content's, if evaluation reads all of it."""
-    specs: dict[str, Any] = {
-        "data.val": recipe.data.val,
-        "evaluation.train": recipe.evaluation.train,
-        "evaluation.val": recipe.evaluation.val,
+def scored_sets(recipe: Recipe, sets: Iterable[Source | None]) -> dict[str, str]:
+    """The fingerprints of the evaluators' two sets: of their content, if evaluation reads all of it."""
+    keys = (
+        "data.train" if recipe.evaluation.train is None else "evaluation.train",
+        "data.val" if recipe.evaluation.val is None else "evaluation.val",
+    )
+    return {
+        key: fingerprint(source, by_content=source.count_images() <= recipe.evaluation.max_images)
+        for key, source in zip(keys, sets, strict=False)
+        if source and key != "data.train"
     }
-    fingerprints = {}
-    for key, spec in specs.items():
-        if spec is not None:
-            with under(key):
-                source = open_source(spec, _layout(recipe, key), recipe.data, key.partition(".")[2])
-                whole = source.count_images() <= recipe.evaluation.max_images
-                fingerprints[key] = content_fingerprint(source) if whole else source.fingerprint()
-    return fingerprints
-
-
-def _layout(recipe: Recipe, key: str) -> str:
-    own = key.startswith("evaluation") and (recipe.evaluation.train is not None or recipe.evaluation.layout != "auto")
-    return recipe.evaluation.layout if own else recipe.data.layout
 
 
 def check_unchanged(folder: RunFolder, recipe: Recipe, source: Source) -> None:
@@ -36,7 +28,7 @@ def check_unchanged(folder: RunFolder, recipe: Recipe, source: Source) -> None:
     if "scored" not in provenance:
         return
     before = {"data.train": provenance["data"], **provenance["scored"]}
-    now = {"data.train": training_set(source, provenance["cached"]), **scored_sets(recipe)}
+    now = {"data.train": fingerprint(source, provenance["cached"]), **scored_sets(recipe, open_sets(recipe, source))}
     for key in before | now:
         if before.get(key) != now.get(key):
             raise UserError(
@@ -45,5 +37,5 @@ def check_unchanged(folder: RunFolder, recipe: Recipe, source: Source) -> None:
             )
 
 
-def training_set(source: Source, cached: bool) -> str:
-    return content_fingerprint(source) if cached else source.fingerprint()
+def fingerprint(source: Source, by_content: bool) -> str:
+    return content_fingerprint(source) if by_content else source.fingerprint()

@@ -72,7 +72,7 @@ class Replay:
         self.share, self.age = 0.0, 0
 
     def __call__(self, function: Callable[[Any, float], Result], inputs: Any, share: float) -> Result:
-        self._load(inputs)
+        self.load(inputs)
         if share != self.share:
             self.share, self.age = share, 0
         if self.age > WARM_UP:
@@ -85,7 +85,7 @@ class Replay:
         self.age += 1
         return self.result
 
-    def _load(self, inputs: Any) -> None:
+    def load(self, inputs: Any) -> None:
         if self.fixed is None:
             self.fixed = tree_map_only(Tensor, lambda tensor: tensor.to(self.device).clone(), inputs)
             return

@@ -31,7 +31,7 @@ from ssltk.runs import RunFolder
 from ssltk.training import checkpoints, samples, summary, trackers
 from ssltk.training.assembly import assemble
 from ssltk.training.compilation import should_compile
-from ssltk.training.fingerprints import scored_sets, training_set
+from ssltk.training.fingerprints import fingerprint, scored_sets
 from ssltk.training.interrupts import Interrupts
 from ssltk.training.metrics import Metrics, Pace
 from ssltk.training.optimizers import build_optimizer
@@ -166,7 +166,7 @@ class Run:
 
                 examples, scatters = samples.illustrations(self.trainer, self._sample)
                 write_report(folder, results, pictures, metrics, examples, scatters, self.skipped)
-            folder.record(scored=scored_sets(self.recipe))
+            folder.record(scored=scored_sets(self.recipe, self.scorer.sets))
             files.write_json(folder.results, results)
         except BaseException:
             console.say("note", f"the training is saved in {folder}, and the same command carries on from its end")
@@ -264,7 +264,7 @@ class Run:
             changes=[*before.get("changes", []), *summary.changes_in_words(self.changes, done)],
             diverged=False,
             trackers=before.get("trackers", {}),
-            data=self.feed.fingerprint if same else training_set(self.source, cached),
+            data=self.feed.fingerprint if same else fingerprint(self.source, cached),
             cached=cached,
             bands=self.bands.as_json(),
             channels=self.bands.count,

@@ -14,8 +14,8 @@ from collection import PRELAX, metrics_of, numbers_in, same_weights, write_numbe
 from safetensors.torch import load_file
 
 from ssltk import UserError
-from ssltk.data.opening import open_source
 from ssltk.data.skipping import Skipped
+from ssltk.data.sources import open_source
 from ssltk.data.streamed import StreamedFeed
 from ssltk.errors import Interrupted
 from ssltk.testing.processes import in_two_processes

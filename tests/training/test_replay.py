@@ -112,7 +112,9 @@ class WholeViews(ssltk.ViewGenerator):
         return {name: self.pipeline(batch, generator) for name in self.sizes}
 
 
-@pytest.mark.parametrize(("cls", "reason"), [(Unclaimed, "does not say replayable"), (Reading, "reads a tensor's value")])
+@pytest.mark.parametrize(
+    ("cls", "reason"), [(Unclaimed, "does not say replayable"), (Reading, "reads a tensor's value")]
+)
 def test_a_run_says_which_component_keeps_it_from_replaying(tiny, recorders, capsys, cls, reason):
     ssltk.train(tiny, {"constraints.mine": cls})
     [note] = [line for line in capsys.readouterr().out.splitlines() if "not replayed" in line]
