@@ -59,7 +59,8 @@ class MovingAverage(nn.Module):
         self.module = copy.deepcopy(module).requires_grad_(False)
         self.momentum, self.final_momentum = momentum, final_momentum
         for part in self.module.modules():
-            part.training = part.training and hasattr(part, "running_var")
+            if _is_noisy(part):
+                part.training = False
 
     def forward(self, *inputs: Tensor) -> Any:
         return self.module(*inputs)
@@ -78,6 +79,13 @@ class MovingAverage(nn.Module):
     def _share(self, cosine: Any) -> Any:
         """1 - momentum: how much of the gap a step closes."""
         return 1 - self.final_momentum + (self.final_momentum - self.momentum) * (1 + cosine) / 2
+
+
+def _is_noisy(part: nn.Module) -> bool:
+    """Not all parts go into eval mode, since some then cache what they compute from their weights, as LeViT's do."""
+    name = type(part).__name__
+    calls_dropout = hasattr(part, "drop_rate") or hasattr(part, "attn_drop")
+    return "Drop" in name or name == "StochasticDepth" or (calls_dropout and not hasattr(part, "attention_bias_cache"))
 
 
 class Frozen(nn.Module):

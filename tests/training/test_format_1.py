@@ -1,0 +1,60 @@
+"""Run folders that the release of format 1 made. format_1/make.py says how."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from collection import metrics_of
+
+import ssltk
+from ssltk import UserError
+from ssltk.errors import Interrupted
+from ssltk.training.trainer import Trainer
+
+
+@pytest.fixture
+def stored():
+    with tarfile.open(Path(__file__).parent / "format_1" / "runs.tar.xz") as archive:
+        archive.extractall(filter="data")
+    return json.loads(Path("expected.json").read_text())
+
+
+def losses(folder):
+    return [line["loss"] for line in metrics_of(folder)]
+
+
+@pytest.mark.parametrize("name", ["prelax", "domains", "lars", "own recipe"])
+def test_the_same_command_resumes_a_run_with_the_loss_that_it_began_with(stored, name, monkeypatch, capsys):
+    run, folders, step = stored[name], set(Path("runs").iterdir()), Trainer.step
+
+    def stopping(trainer, batch):
+        if trainer.done == 5:
+            raise Interrupted(2)
+        return step(trainer, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):  # The second resumption is from today's format.
+        patch.setattr(Trainer, "step", stopping)
+        ssltk.train(run["recipe"], [*run["overrides"], "train.checkpoint_every=1"])
+    results = ssltk.train(run["recipe"], run["overrides"])
+    printed = capsys.readouterr().out
+    assert "from step 3" in printed and "from step 5" in printed and set(Path("runs").iterdir()) == folders
+    assert losses(results["run"]["folder"]) == pytest.approx(run["losses"], rel=2e-3)
+
+
+def test_a_stored_recipe_repeats_its_run(stored):
+    ssltk.train("finished", ["output=again"])
+    assert losses("again") == pytest.approx(stored["prelax"]["losses"], rel=2e-3)
+
+
+def test_a_finished_run_prints_gives_its_features_and_goes_on(stored):
+    run = stored["prelax"]
+    options = [*run["overrides"], "output=finished"]
+    assert ssltk.train(run["recipe"], options)["knn"]["top1"] == run["knn"]
+    features = ssltk.embed("finished", "sample:fashion/val").features
+    np.testing.assert_allclose(features[:5], run["features"], rtol=1e-3, atol=1e-4)
+    for other in (["byol_prelax", "optimizer.lr=0.5"], ["byol"]):
+        with pytest.raises(UserError, match="different recipe"):
+            ssltk.train(other[0], [x for x in options if other[1:] or not x.startswith("constraints")] + other[1:])
+    assert ssltk.train(run["recipe"], [*options, "train.steps=8"])["run"]["steps"] == 8
