@@ -140,7 +140,7 @@ def _suited(found: dict[str, list[str]], role: str | None) -> dict[str, list[str
 
 def _loosely(path: str) -> str:
     """A spreadsheet also turns the id 007 into 7."""
-    folded = normalize("NFC", path).casefold()
+    folded = normalize("NFKC", path).casefold()
     return (normalised(folded) or folded) if folded[:1].isdecimal() else folded
 
 

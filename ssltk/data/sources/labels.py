@@ -10,9 +10,13 @@ from typing import Literal
 from ssltk.data.records import clean_name
 
 # "None", "na" and "Na" are not here: they are a severity, a syllable and an element.
-_MISSING = re.compile(r"NA|<NA>|\\N|(?i:#?n/a|nan|null|unlabell?ed)")
+_MISSING = re.compile(r"NA|<NA>|\\N|#(?:DIV/0!|VALUE!|REF!|NUM!|NAME\?)|(?i:#?n/a|nan|null|unlabell?ed)")
 # Three zeros are left alone, since "1,000" and "1.000" may each be a thousand.
-_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}(?:e\+00)?))?")
+_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
+# The exponent's sign is required, since 2E10 is a well of a plate.
+_SCIENTIFIC = re.compile(r"-?[0-9](?:\.[0-9]{1,30})?[eE]\+0?[0-9]")
+_THOUSANDS = re.compile(r"\d{1,3}(?:[,.\s]\d{3})+")
+_AS_ASCII = {0x2212: "-", 0xFF0D: "-"} | {0xFF10 + digit: str(digit) for digit in range(10)}
 _ENOUGH_LABELS = 1000
 
 
@@ -21,8 +25,10 @@ def normalised(name: str) -> str | None:
     """`007`, `7.0` and `7` are one label, and `NA` is none."""
     if _MISSING.fullmatch(name):
         return None
-    if whole := _WHOLE.fullmatch(name):
+    if whole := _WHOLE.fullmatch(name.translate(_AS_ASCII)):
         return str(int(whole[1]))
+    if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     return name.lower() if name.lower() in ("true", "false") else name
 
 
@@ -61,6 +67,10 @@ class Naming:
                     notes.append(f"{', '.join(missing)} means no {kind}")
         if any(normalised(name) == "-1" for name in classes):
             notes.append(f"-1 {'is a class' if self.label('-1') else 'means no label'} (data.minus_one)")
+        named = set(filter(None, map(normalised, classes)))
+        words = sorted(name for name in named if not name.removeprefix("-").isdecimal())
+        if 0 < len(words) <= 3 and 2 * len(words) < len(named):
+            notes.append(f"classes that are no whole numbers, as the others are: {', '.join(words)}")
         spellings: dict[str | None, str] = {}
         for name in sorted(classes):
             if (label := self.label(name)) and spellings.setdefault(label, name) != name:
@@ -76,7 +86,7 @@ def _meaning_of_minus_one(stored: Iterable[Counter[str]]) -> Literal["unlabelled
             label = normalised(name)
             if label is None or label == "-1":
                 continue
-            if not label.isdecimal():
+            if not label.isdecimal() and not _THOUSANDS.fullmatch(label):
                 return "class"
             others += count
             has_zero |= label == "0"

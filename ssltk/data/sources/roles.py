@@ -15,6 +15,8 @@ from ssltk.errors import UserError
 
 _YES, _NO = ("1", "true"), ("0", "false", None)
 _TRIED_ROWS = 20
+_EDGE_ROWS = 5
+_REMARK = re.compile(r"#|```|(grand |sub)?(totals?|sum|count|mean|average|end)\b", re.IGNORECASE)
 
 
 class NoLabels(UserError):
@@ -32,6 +34,8 @@ class Row:
 def interpret(table: Table, options: Options, is_image: Callable[[str], object]) -> tuple[list[Row], list[str]]:
     """The rows, and notes on the columns."""
     found = _literal_roles(table, options) if options.literal else _roles(table, options, is_image)
+    if not options.literal:
+        table = _without_stray_rows(table, found["path"], is_image)
     classes: list[int] = []
     if not found.keys() & {"label", "labels"} and not options.literal and "label" not in options.columns:
         classes = _class_columns(table, found)
@@ -83,6 +87,26 @@ def _path_column(table: Table, taken: Collection[int], is_image: Callable[[str],
     )
 
 
+def _without_stray_rows(table: Table, path: int, is_image: Callable[[str], object]) -> Table:
+    """Units under the header, totals and remarks name no image. A row that may name a missing one is kept."""
+    cells = ["" if row[path] is None else str(row[path]) for _, row in table.rows]
+    names_are_whole = 2 * sum(map(has_extension, cells)) > len(cells)
+
+    def is_stray(index: int, cell: str) -> bool:
+        if not cell:
+            return index == 0 and len(cells) > 1
+        at_edge = index == 0 or index >= len(cells) - _EDGE_ROWS
+        is_alone = len(table.header) > 1 and " " in cell and not any(table.rows[index][1][1:])
+        unlike_others = at_edge and (is_alone or (names_are_whole and not re.search(r"[/\\]|\.\w+$", cell)))
+        return bool(unlike_others or _REMARK.match(cell)) and not has_extension(cell) and not is_image(cell)
+
+    stray = {table.rows[index][0] for index, cell in enumerate(cells) if is_stray(index, cell)}
+    if not stray:
+        return table
+    note = f"ignored lines: {', '.join(map(str, sorted(stray)[:8]))}" + (", ..." if len(stray) > 8 else "")
+    return replace(table, rows=[row for row in table.rows if row[0] not in stray], notes=[*table.notes, note])
+
+
 def _literal_roles(table: Table, options: Options) -> dict[str, int]:
     header = [name.lower() for name in table.header]
     named = {role: role if role in header else "" for role in ("label", "labels", "difficult", "domain")}
@@ -126,7 +150,9 @@ def _take_the_only_label(table: Table, found: dict[str, int], options: Options) 
             found["label"] = (words or left)[0]
             return
     names = [table.header[at] for at in left]
-    guesses = [guess for name in names for guess in get_close_matches(name.lower(), ("label", "domain"), n=1)]
+    guesses = [
+        guess for name in names for guess in get_close_matches(name.lower(), ("label", "domain"), n=1, cutoff=0.75)
+    ]
     if "split" in found and not guesses:
         return
     example = f'"{names[0]}"' if table.has_header else names[0]

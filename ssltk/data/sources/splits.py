@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from unicodedata import normalize
 
 from ssltk.data.records import clean_name
 from ssltk.data.sources.labels import normalised
@@ -34,7 +35,7 @@ def word_in(name: str) -> str | None:
 
 def name_in(cell: object) -> str:
     """The split that a table's cell names, which is blank if it names none."""
-    name = clean_name(cell) or ""
+    name = normalize("NFKC", clean_name(cell) or "")
     return (name if role_of(name) else normalised(name) or "").lower()
 
 
