@@ -49,9 +49,7 @@ _PARTS_COMPARED = 3
 def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split: str | None = "train") -> Source:
     """`split` is what to take of a source that has splits of its own: "train", "val", or None for all."""
     data = data or Data()
-    options = Options(
-        layout, split, columns=data.columns, root=data.root, literal=getattr(data, "literal", False)
-    )  # TRANSITION
+    options = Options(layout, split, columns=data.columns, root=data.root, literal=data.literal)
     parts: list[Part] = []
     names = []
     for domain, given in (spec if objects.is_table_of_domains(spec) else {None: spec}).items():

@@ -4,7 +4,6 @@ import glob
 import operator
 import os
 import re
-from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from braceexpand import braceexpand
 from ssltk import urls
 from ssltk.data.sources import remote
 from ssltk.data.sources.filenames import is_litter, is_tar, suffix_of
-from ssltk.errors import UserError
+from ssltk.errors import UserError, suggestion
 
 MAX_SHARDS = 1_000_000
 
@@ -76,6 +75,5 @@ def _matches(pattern: str) -> list[Path]:
     found = sorted(glob.glob(str(rest), root_dir=root, recursive=True))
     if not found:
         siblings = sorted(os.listdir(root)) if root.is_dir() and not glob.has_magic(str(rest)) else []
-        guess = get_close_matches(rest.parts[0], siblings, n=1)
-        raise UserError(f"there is nothing at {pattern}." + (f" Did you mean '{guess[0]}'?" if guess else ""))
+        raise UserError(f"there is nothing at {pattern}.{suggestion(rest.parts[0], siblings)}")
     return [root / name for name in found if not is_litter(os.path.basename(name))]
