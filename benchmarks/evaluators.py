@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from measuring import machine, table
+from measuring import processor, table
 from ssltk import Context, Features, hardware
 from ssltk.data.bands import RGB
 from ssltk.data.skipping import Skipped
@@ -79,7 +79,6 @@ def scaling(arguments: argparse.Namespace) -> None:
     rows = [timed("svm", Svm(Context()), part, val) for part in (rest.split(0.01)[1], rest.split(0.1)[1], rest)]
     rows.append(timed("linear, 5,000 classes", Linear(Context()), made_up(10_000), made_up(2000)))
     print(table(["evaluator", "images", "top-1", "seconds"], rows[1:]))  # The first fit also imports the solver.
-    print(machine())
 
 
 def knn(arguments: argparse.Namespace) -> None:
@@ -97,7 +96,7 @@ def knn(arguments: argparse.Namespace) -> None:
     print(
         f"peak memory over the bank's: {peak() / size:.2f} in all, {(peak() - before) / size:.2f} without the libraries"
     )
-    print(machine())
+    print(processor())
 
 
 def main() -> None:
