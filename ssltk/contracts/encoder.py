@@ -1,20 +1,15 @@
 """The contract of an encoder."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 import torch
-from PIL import Image
-from timm.data import create_transform
 from torch import Tensor, nn
-from torchvision.transforms import Resize
 
 from ssltk.contracts.context import Context
 from ssltk.errors import UserError
-from ssltk.resizing import resized
 
 WEIGHTS = "model.safetensors"
 
@@ -64,13 +59,17 @@ class Encoder(nn.Module):
         """The encoder that training has to beat. It is asked for before the first step."""
         return self
 
+    def finished(self, images: Iterable[Tensor]) -> "Encoder":
+        """The encoder to export and score after the last step. A change belongs in a copy, since a run may go on.
+
+        `images` are batches of a sample of the training set, framed as evaluation frames them, and read on demand.
+        """
+        return self
+
     @classmethod
     def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:
         """What views.size = "auto" stands for, given the recipe's options and the images' longest side, if known."""
         return min(image_side or 224, 96 if device.type == "cpu" else 224)
-
-    def framing(self, size: int) -> "Framing":
-        return Framing(size, self.crop_pct, self.crop_mode, self.interpolation)
 
     def export(self, folder: Path) -> None:
         """Write the weights into an existing folder."""
@@ -86,32 +85,6 @@ class Encoder(nn.Module):
     def snippet(self, folder: Path) -> list[str]:
         """Lines of Python that load an export."""
         return ["import safetensors.torch", f"weights = safetensors.torch.load_file({str(folder / WEIGHTS)!r})"]
-
-
-class Framing:
-    """timm's own evaluation transform, stopped before it normalises: image -> uint8 [3, size, size]."""
-
-    def __init__(self, size: int, crop_pct: float, crop_mode: str, interpolation: str) -> None:
-        self.size, self.side = size, round(size / crop_pct)
-        self.transform = create_transform(
-            size, crop_pct=crop_pct, crop_mode=crop_mode, interpolation=interpolation, normalize=False
-        )
-        if isinstance(resize := self.transform.transforms[0], Resize):
-            self.transform.transforms[0] = partial(_resize_faster, resize.size, resize.interpolation.value)
-
-    def __call__(self, image: Image.Image) -> Tensor:
-        # A very long, thin image would be enlarged whole before its centre is cut out.
-        width, height = image.size
-        if max(width, height) > 50 * min(width, height):
-            left, top = max(width - 50 * height, 0) // 2, max(height - 50 * width, 0) // 2
-            image = image.crop((left, top, width - left, height - top))
-        return self.transform(image)
-
-
-def _resize_faster(size: int | Sequence[int], mode: str, image: Image.Image) -> Tensor:
-    """As in torchvision, `size` is the shorter side, or the height and the width."""
-    width, height = (int(size * side / min(image.size)) for side in image.size) if isinstance(size, int) else size[::-1]
-    return resized(image, width, height, mode).permute(2, 0, 1)
 
 
 def no_patches(encoder: str) -> UserError:

@@ -1,6 +1,7 @@
 """Any timm model as an encoder."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,7 @@ from timm.data import resolve_model_data_config
 from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
+from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import WEIGHTS, Encoder, no_patches, plain_weights
 from ssltk.encoders import tuning
@@ -19,6 +21,7 @@ from ssltk.encoders.creation import LOCAL, ModelSource, find_model, find_stock_m
 from ssltk.encoders.masking import Masking, check_divides, patch_side
 from ssltk.encoders.modules import TICKET, ModuleSource, module_of
 from ssltk.encoders.stages import LayerReader
+from ssltk.encoders.whitening import add_whitening
 from ssltk.errors import UserError
 
 
@@ -32,7 +35,8 @@ class TimmEncoder(Encoder):
 
     `freeze` names the last layer that does not train, or the share of the stages, and true stands for half of them.
     `freeze_norm` keeps BatchNorm's statistics as they are. Both are on by default for a pretrained model. Each stage
-    learns at `layer_decay` times the rate of the next. `checkpointing` recomputes activations to save their memory.
+    learns at `layer_decay` times the rate of the next. `whiten` ends the export in a linear layer that evens out the
+    features' variances over the training images. `checkpointing` recomputes activations to save their memory.
     `whole_patches` refuses a size that a transformer's patches do not divide, of which it would ignore a part.
     """
 
@@ -53,6 +57,7 @@ class TimmEncoder(Encoder):
         freeze: bool | Annotated[float, Field(ge=0, lt=1)] | str | None = None,
         freeze_norm: bool | None = None,
         layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,
+        whiten: bool = False,
         checkpointing: bool = False,
         whole_patches: bool = True,
     ) -> None:
@@ -61,6 +66,7 @@ class TimmEncoder(Encoder):
         self.pretrained = source.names_weights if pretrained is None else pretrained
         self.size = source.best_size if size == "best" else size or context.size or source.best_size
         self.channels, self.args, self.layers, self.layer_decay = context.channels, args, layers, layer_decay
+        self.whiten = whiten
         self.freeze_norm = self.pretrained if freeze_norm is None else freeze_norm
         other_sizes = any(side != self.size for side in context.views.values())
         self.model: Any = source.create(self.pretrained, args, self.size, self.channels, other_sizes)
@@ -124,6 +130,19 @@ class TimmEncoder(Encoder):
             start = TimmEncoder(Context(channels=self.channels), pretrained=True, whole_patches=False, **options)
         start.extras = self.extras
         return start
+
+    @torch.no_grad()
+    def finished(self, images: Iterable[Tensor]) -> Encoder:
+        if not self.whiten:
+            return self
+        if isinstance(self.source, ModelSource):
+            whitened = copy.deepcopy(self).eval()
+            whitened.model.reset_classifier(0)  # A start that was whitened is whitened anew.
+            features = [whitened(pixels)["features"].float() for pixels in images]
+            if add_whitening(whitened.model, torch.cat(features)):
+                return whitened.to(self.mean.device).eval()
+        console.say("note", f"{self.source.architecture} has no place for a last linear layer, and is not whitened")
+        return self
 
     @classmethod
     def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:

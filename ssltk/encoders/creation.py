@@ -16,6 +16,7 @@ from timm.models._hub import load_model_config_from_hf, load_model_config_from_p
 from torch import nn
 
 import ssltk.models  # noqa: F401 - registers the two architectures that timm lacks
+from ssltk.encoders.whitening import has_whitening
 from ssltk.errors import UserError, unknown
 from ssltk.runs import RunFolder
 
@@ -60,11 +61,11 @@ class ModelSource:
         return usual or self.config.get("fixed_input_size", False)
 
     def create(self, pretrained: bool, args: dict[str, Any], size: int, channels: int, other_sizes: bool) -> nn.Module:
-        """The model with no classifier. With `other_sizes`, it takes more sizes than `size` if it can."""
+        """The model without its classifier. With `other_sizes`, it takes more sizes than `size` if it can."""
         logging.getLogger("timm").setLevel(logging.ERROR)
         if pretrained:
             self._check_weights(channels)
-        fitted: dict[str, Any] = {"num_classes": 0}
+        fitted: dict[str, Any] = {"num_classes": self.config["num_classes"] if has_whitening(self.config) else 0}
         if channels != self.channels:
             fitted["in_chans"] = channels
         if self.built_for_one_size:
