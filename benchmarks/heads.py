@@ -1,38 +1,37 @@
-"""Every head's recipe on the bundled sample, each given the same training time."""
+"""Every head's recipe for the bundled sample, cut to the same number of steps, on the sample or on other images."""
 
 import argparse
 import contextlib
 import io
 import tempfile
-from pathlib import Path
-from statistics import median
 
 import ssltk
 from measuring import table
-from ssltk.runs import read_metrics
 
-HEADS = ("byol", "simsiam", "simclr", "moco", "barlow_twins", "vicreg", "dino", "rotnet", "aet", "supervised")
+RECIPES = (
+    *("byol", "simsiam", "fastsiam", "simclr", "moco", "nnclr", "barlow_twins", "vicreg", "lejepa", "swav", "dino"),
+    *("dinov2", "mae", "rotnet", "aet", "supervised"),
+)
 
 
-def train(recipe: str, overrides: dict[str, object]) -> tuple[dict, list[float]]:
-    """The results, and the seconds that each step took."""
+def row(recipe: str, steps: int, overrides: list[str]) -> list[str]:
+    """The evaluator that decides the verdict, its score at the start and at the end, and the verdict."""
+    evaluator, unused = ("linear", "knn") if recipe == "mae" else ("knn", "linear")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        results = ssltk.train(recipe, {"output": folder, "evaluation.report": False, "train.log_every": 1, **overrides})
-        lines = read_metrics(Path(folder, "metrics.jsonl"))
-    return results, [results["run"]["batch_size"] / line["images_per_second"] for line in lines]
+        quick = [f"output={folder}", f"train.steps={steps}", "evaluation.report=false", f"evaluators.{unused}=false"]
+        results = ssltk.train(recipe, [*quick, *overrides])
+    scores = [f"{100 * part['top1']:.1f}" for part in (results[evaluator]["untrained"], results[evaluator])]
+    return [f"`{recipe}`", evaluator, *scores, results["verdict"]["outcome"]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("recipes", nargs="*", default=[*HEADS, "byol_prelax"])
-    arguments, rows = parser.parse_args(), []
-    for recipe in arguments.recipes:
-        _, trial = train(recipe, {"train.steps": 30, "evaluation.max_images": 50})
-        results, seconds = train(recipe, {"train.steps": round(arguments.seconds / median(trial))})
-        scores = [f"{100 * part['top1']:.1f}" for part in (results["knn"], results["knn"]["untrained"])]
-        rows.append([f"`{recipe}`", *scores, len(seconds), f"{sum(seconds):.0f}"])
-    print(table(["recipe", "kNN", "untrained", "steps", "seconds"], rows))
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as data.train=X")
+    parser.add_argument("recipes", nargs="*", default=RECIPES)
+    arguments = parser.parse_args()
+    rows = [row(recipe, arguments.steps, arguments.set) for recipe in arguments.recipes]
+    print(table(["recipe", "score", "start", "trained", "verdict"], rows))
 
 
 if __name__ == "__main__":
