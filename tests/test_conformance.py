@@ -1,6 +1,8 @@
 """ssltk.testing passes every shipped component, and fails each kind of faulty one."""
 
+import itertools
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,14 +10,15 @@ import torch
 import ssltk
 from ssltk import testing
 from ssltk.registry import Registry
+from ssltk.testing import processes
 from ssltk.testing.trial import narrow_head
 
 REGISTRY = Registry()
-SHIPPED = [entry for entry in REGISTRY.entries if entry.package.startswith("ssltk_") or entry.package == "ssltk"]
+SHIPPED = [entry for entry in REGISTRY.entries if not entry.third_party]
 OPTIONS = {"view_generator": {"size": 32}, "encoder": {"model": "test_resnet"}, "constraint": {"same_gradients": True}}
 
 
-@pytest.mark.parametrize("entry", SHIPPED, ids=lambda entry: entry.name)
+@pytest.mark.parametrize("entry", SHIPPED, ids=lambda entry: f"{entry.kind}-{entry.name}")
 def test_a_shipped_component_conforms(entry):
     options = OPTIONS.get(entry.kind, {})
     if entry.kind == "head":
@@ -59,6 +62,74 @@ class Syncing(ssltk.Head):
 class Ungathered(ssltk.Head):
     def forward(self, step):
         return step.features("x1").std(0).mean()
+
+
+class Counting(Forgetful):
+    """It survives a checkpoint, and its count does not show in the loss for a long while."""
+
+    replayable = True
+
+    def forward(self, step):
+        return step.features("x1").mean() * (self.seen < 1000)
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+class CountingOutside(ssltk.Head):
+    replayable = True
+
+    def __init__(self, context):
+        super().__init__()
+        self.steps = itertools.count()
+
+    def forward(self, step):
+        return step.features("x1").mean() + next(self.steps)
+
+
+class Rebinding(ssltk.Head):
+    replayable = True
+
+    def __init__(self, context):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, step):
+        return (step.features("x1") - self.centre).square().mean()
+
+    def after_step(self, step):
+        self.centre = 0.9 * self.centre + 0.1 * step.features("x1").mean()
+
+
+class ReadingLater(ssltk.Constraint):
+    replayable = True
+
+    def forward(self, step):
+        return step.features("x1").mean()
+
+    def after_step(self, step):
+        step.progress.tolist()
+
+
+class Picking(ssltk.Augmentation):
+    replayable = True
+
+    def draw(self, batch, generator):
+        return {"chosen": torch.rand(len(batch), generator=generator) < 0.5}
+
+    def apply(self, pixels, parameters):
+        pixels = pixels.clone()
+        pixels[parameters["chosen"]] = 1 - pixels[parameters["chosen"]]
+        return pixels
+
+
+class Drawing(ssltk.Head):
+    def forward(self, step):
+        features = step.features("x1")
+        return (features * torch.rand(features.shape)).mean()
 
 
 class Demanding(ssltk.Constraint):
@@ -105,6 +176,13 @@ class Meddling(ssltk.Evaluator):
         (testing.check_head, Forgetful, "register_buffer"),
         (testing.check_head, Syncing, "breaks the graph.*test_conformance.py"),
         (lambda cls: testing.check_head(cls, same_gradients=True), Ungathered, "Use step.gather"),
+        (lambda cls: testing.check_head(cls, same_gradients=True), Drawing, "Use step.random"),
+        (testing.check_head, Counting, "replayable, but changes self.seen"),
+        (testing.check_head, CountingOutside, "replayable, but replayed steps give"),
+        (testing.check_head, Rebinding, "replayable, but changes self.centre"),
+        (testing.check_head, type("Claiming", (Syncing,), {"replayable": True}), "replayable, but.*`if tensor`"),
+        (testing.check_constraint, ReadingLater, r"replayable, but.*\.tolist"),
+        (testing.check_augmentation, Picking, "replayable, but.*indexing by a mask"),
         (testing.check_constraint, Demanding, "every head refuses it: reads the view 'x99'"),
         (testing.check_constraint, Detached, "subclass of ssltk.Constraint"),
         (testing.check_augmentation, Unseeded, "ignores the generator"),
@@ -118,3 +196,20 @@ def test_a_faulty_component_is_told_what_to_change(check, cls, advice):
     random.seed(0)
     with pytest.raises(AssertionError, match=advice):
         check(cls)
+
+
+def test_a_class_from_a_plugin_file_is_checked_where_processes_must_be_spawned(monkeypatch):
+    Path("idea.py").write_text(
+        "import ssltk\n"
+        "def loss(features): return features.square().mean()\n"
+        "class Idea(ssltk.Head):\n"
+        "    def forward(self, step):\n"
+        "        return loss(step.features('x1'))\n"
+        "@ssltk.hookimpl\n"
+        "def ssltk_heads(): return {'idea': Idea}\n"
+    )
+    started, spawned = [], processes._spawned
+    monkeypatch.setattr(processes, "can_fork", lambda: False)
+    monkeypatch.setattr(processes, "_spawned", lambda *arguments: (started.append(1), spawned(*arguments))[1])
+    testing.check_head(Registry(["idea.py"]).find("head", "idea"), same_gradients=True)
+    assert started == [1]

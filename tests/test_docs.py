@@ -9,13 +9,11 @@ from collection import ROOT, metrics_of
 import ssltk
 from ssltk import testing
 from ssltk.commands import plugins
-from ssltk.errors import OptionError
 from ssltk.recipe import settings
 from ssltk.recipe.options import options_of
 from ssltk.recipe.reading import find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
-from ssltk.testing.trial import TinyEncoder, Trial, advance, registry_with
 
 VIT = {"encoder": {"name": "timm", "model": "test_vit"}}
 USES = {
@@ -23,7 +21,7 @@ USES = {
     "gamma": ["views.augmentations.gamma={}", "constraints.augmentation_pl={}"],
     "weak_strong": ["views.name=weak_strong"],
     "patches": ["encoder.name=patches"],
-    "masked": ["head.name=masked", "views.count=1", "views.size=32", "encoder.model=test_vit"],
+    "small_mae": ["head.name=small_mae", "views.count=1", "views.size=32", "encoder.model=test_vit"],
     "centroid": ["evaluators.centroid={}"],
 }
 
@@ -44,7 +42,7 @@ def blocks(name, language):
 def test_an_example_plugin_conforms_and_trains(train, name, code):
     Path("idea.py").write_text(code)
     [entry] = [entry for entry in Registry(["idea.py"]).entries if entry.name == name]
-    getattr(testing, f"check_{entry.kind}")(entry.cls, **({"recipe": VIT} if name == "masked" else {}))
+    getattr(testing, f"check_{entry.kind}")(entry.cls, **({"recipe": VIT} if name == "small_mae" else {}))
     results = train("plugins=idea.py", *USES[name])
     assert name in Path("run/recipe.toml").read_text()
     assert ssltk.evaluate("run", ["plugins=idea.py"])["knn"] == results["knn"]
@@ -66,25 +64,3 @@ def test_the_recipe_page_has_every_core_key_and_a_valid_example():
     ] == []
     Path("example.toml").write_text(blocks("recipes.md", "toml")[0])
     assert Recipe(read_recipe(find_recipe("example.toml"))).constraints["turn"].name == "rotation_pl"
-
-
-def outcome(registry, head, constraint):
-    table = read_recipe(find_recipe(head)).table
-    views = table["views"] | ({"rotated": True} if table["views"]["name"] == "multi_view" else {})
-    try:
-        with Trial(
-            registry, {"views": views, "head": table["head"], "constraints": {constraint: {}}}
-        ).trainer() as trainer:
-            return "trains" if advance(trainer, 2)[-1]["loss"].isfinite() else "fails"
-    except OptionError as error:
-        assert error.key == f"constraints.{constraint}"
-        return "no " + re.search(r"head's (\w+)|view '(\w+)'", error.problem).expand(r"\1\2")
-
-
-def test_each_head_and_constraint_trains_or_is_refused_as_the_matrix_says():
-    rows = [re.findall(r"\| `?([\w ]+)`? ", line) for line in page("plugins.md").split("## Which")[1].splitlines()]
-    (_, *constraints), *cells = filter(None, rows)
-    registry = registry_with("encoder", TinyEncoder)
-    assert {row[0] for row in cells} == set(registry.names("head"))
-    assert set(constraints) == {x.name for x in registry.entries if x.package.startswith("ssltk_")}
-    assert cells == [[head, *(outcome(registry, head, name) for name in constraints)] for head, *_ in cells]

@@ -15,6 +15,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Table] = {
 }
 _COMPONENTS_OF_FORMAT_1: dict[tuple[str, str], Table] = {
     ("encoder", "timm"): {"pretrained": False, "whole_patches": False},
+    ("head", "simsiam"): {"pairs": [["x1", "x2"], ["x2", "x1"]]},
     ("head", "simclr"): {"views": ["x1", "x2"]},
 }
 _LAYERWISE = (

@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +36,17 @@ class Request:
         return {"code": code, "inputs": self.inputs, "listing": self.listing}
 
     def folder_of_format_1(self, stem: str, unchanged: Draft) -> RunFolder | None:
-        """Such a folder's hash is of the overrides as they were typed."""
-        folder = RunFolder(Path.cwd() / "runs" / _named(stem, self._overridden(unchanged)))
-        return folder if folder.has_work and _began_at_format_1(folder) else None
+        """Its hash is of the overrides as they were typed. Since options have been added, its recipe is compared too."""
+        runs = Path.cwd() / "runs"
+        old = [folder for folder in _siblings(runs, stem) if folder.has_work and _began_at_format_1(folder)]
+        if not old:
+            return None
+        then = self._with(_as_format_1(self.recipe.draft))
+        hashed = runs / _named(stem, then._overridden(_as_format_1(unchanged)))
+        for folder in sorted(old, key=lambda folder: folder.path != hashed):
+            if folder.path == hashed or not then._differences(folder, training_only=True):
+                return folder
+        return None
 
     def default_folder(self, stem: str, unchanged: Draft) -> RunFolder:
         """runs/<stem>, with a hash if overrides change the training. A run that began under another hash is found."""
@@ -59,16 +66,14 @@ class Request:
         draft, stored = self.recipe.draft, folder.stored()
         origins = {key: file for key, file in draft.origins.items() if not file or not file.is_relative_to(SHIPPED)}
         if origins == draft.origins:
-            table = migrated(draft.table | {"format": 1})
-        elif any(map(_KIND_OF_RUN.fullmatch, self._changed_settings(folder, training_only=True))):
+            return self._with(_as_format_1(draft))
+        if any(map(_KIND_OF_RUN.fullmatch, self._changed_settings(folder, training_only=True))):
             return self
-        else:
-            asked = {key: value for key, value in leaves(draft.table) if key in origins or is_path_key(key)}
-            table = stored.changed(parse_overrides(asked), None).table
-            for section in ("data", "evaluation"):  # Naming the training set again cleared the keys that go with it.
-                table[section] = stored.table[section] | table[section]
-        as_begun = replace(draft, table=table, changes_default_augmentations=False)
-        return Request(Recipe(as_begun, self.recipe.registry))
+        asked = {key: value for key, value in leaves(draft.table) if key in origins or is_path_key(key)}
+        table = stored.changed(parse_overrides(asked), None).table
+        for section in ("data", "evaluation"):  # Naming the training set again cleared the keys that go with it.
+            table[section] = stored.table[section] | table[section]
+        return self._with(Draft(table, draft.origins))
 
     def check(self, folder: RunFolder) -> Changes:
         """Refuse a folder that holds other work. What is returned lengthens the run, or follows a divergence."""
@@ -88,6 +93,9 @@ class Request:
         if refused:
             raise different_run(folder, refused)
         return changes
+
+    def _with(self, draft: Draft) -> "Request":
+        return Request(Recipe(draft, self.recipe.registry))
 
     def _overridden(self, unchanged: Draft) -> dict[str, Any]:
         try:
@@ -118,15 +126,18 @@ class Request:
         return changes
 
     def _changed_settings(self, folder: RunFolder, training_only: bool) -> Changes:
+        changes = self._differences(folder, training_only)
+        if folder.finished and not folder.provenance.exists():
+            return changes  # Format 1 knows a finished run's images only by their paths.
+        return {key: values for key, values in changes.items() if not is_path_key(key)}
+
+    def _differences(self, folder: RunFolder, training_only: bool) -> Changes:
         stored = folder.stored()
         try:
             table = self.recipe.table_of(stored)  # An option that is newer than the run counts as having its default.
         except UserError:
             table = stored.table
-        changes = differences(without_secrets(table), without_secrets(self.recipe.table()), training_only=training_only)
-        if folder.finished and not folder.provenance.exists():
-            return changes  # Format 1 knows a finished run's images only by their paths.
-        return {key: values for key, values in changes.items() if not is_path_key(key)}
+        return differences(without_secrets(table), without_secrets(self.recipe.table()), training_only=training_only)
 
     def _refuse_others_files(self, folder: RunFolder) -> None:
         if folder.path.exists() and not folder.path.is_dir():
@@ -165,6 +176,10 @@ def _calms(key: str, old: Any, new: Any) -> bool:
     if key == "optimizer.clip_norm":
         return new is not None and (old is None or new < old)
     return key == "train.precision" and new in ("fp32", "bf16")
+
+
+def _as_format_1(draft: Draft) -> Draft:
+    return Draft(migrated(draft.table | {"format": 1}), draft.origins)
 
 
 def _began_at_format_1(folder: RunFolder) -> bool:
