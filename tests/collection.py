@@ -56,14 +56,17 @@ precision = "fp32"
 
 
 def write_collection(root, each, seed, domains=("day", "night"), classes=("across", "down", "plain")):
+    """Faint stripes of any phase, under a random brightness and colour: an untrained encoder gets about 60% right."""
     rng = np.random.default_rng(seed)
-    stripes = np.broadcast_to(np.arange(20)[:, None, None] // 2 % 2, (20, 20, 3))
     for tint, domain in enumerate(domains):
-        for pattern, name in zip((stripes, stripes.transpose(1, 0, 2), stripes * 0 + 0.5), classes, strict=False):
+        for kind, name in enumerate(classes):
             (root / domain / name).mkdir(parents=True)
             for index in range(each):
-                pixels = 120 * pattern + 70 * np.eye(3)[tint] + rng.uniform(0, 60, (20, 20, 3))
-                Image.fromarray(pixels.astype(np.uint8)).save(root / domain / name / f"{index}.png")
+                wave = np.sin(np.arange(20)[:, None, None] * np.pi / 3 + rng.uniform(0, 2 * np.pi))
+                pattern = (wave, wave.transpose(1, 0, 2), 0)[kind] * rng.uniform(25, 50)
+                colour = rng.uniform(60, 150) + rng.uniform(0, 30, 3) + 40 * np.eye(3)[tint]
+                pixels = pattern + colour + rng.normal(0, 10, (20, 20, 3))
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / domain / name / f"{index}.png")
 
 
 def photo(width=64, height=48, seed=0):

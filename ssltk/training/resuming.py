@@ -36,7 +36,7 @@ class Request:
         return {"code": code, "inputs": self.inputs, "listing": self.listing}
 
     def folder_of_format_1(self, stem: str, unchanged: Draft) -> RunFolder | None:
-        """Its hash is of the overrides as they were typed. Since options have been added, its recipe is compared too."""
+        """Its hash is of the overrides as they were typed. Options have been added, so its recipe is compared too."""
         runs = Path.cwd() / "runs"
         old = [folder for folder in _siblings(runs, stem) if folder.has_work and _began_at_format_1(folder)]
         if not old:

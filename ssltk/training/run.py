@@ -151,8 +151,9 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         """Export, evaluate and report, on the main process. results.json comes last, and marks the run as finished."""
-        folder, encoder, self.training_seconds = self.folder, self.objective.encoder, self.seconds()
+        folder, self.training_seconds = self.folder, self.seconds()
         try:
+            encoder = samples.finished_encoder(self.objective, self.scorer.training_source, self.bands, self.skipped)
             self._export(encoder, folder.encoder)
             views = samples.augmented(self.trainer, self._sample, self.batch_size)
             with keeping_modes(encoder):

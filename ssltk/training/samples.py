@@ -1,13 +1,19 @@
 """What a run does with its images besides training on them."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from ssltk import distributed
-from ssltk.contracts.batch import Batch, View
+from ssltk.contracts.batch import Batch, View, to_floats
+from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.terms import Scatter
+from ssltk.data.bands import Bands
+from ssltk.data.skipping import Skipped
+from ssltk.data.sources import Source
+from ssltk.encoders.framing import frame
 from ssltk.errors import UserError, under
 from ssltk.training.objective import Objective
 from ssltk.training.trainer import Trainer
@@ -23,11 +29,30 @@ def shuffled_rows(count: int) -> Tensor:
 
 @torch.no_grad()
 def prepare_terms(objective: Objective, images: Batch, device: torch.device) -> None:
-    mixed = objective.dtype != torch.float32
     for term in objective.terms:
         batches = (images.take(rows).to(device) for rows in torch.arange(len(images)).split(64))
-        with under(term.key), torch.autocast(device.type, objective.dtype if mixed else None, enabled=mixed):
+        with under(term.key), _autocast(objective, device):
             term.criterion.prepare(batches)
+
+
+def finished_encoder(objective: Objective, source: Source, bands: Bands, skipped: Skipped) -> Encoder:
+    """The encoder to export. It may first fit something of its own to some images, framed as for evaluation."""
+    encoder = objective.encoder
+    device = next(encoder.parameters()).device
+
+    def batches() -> Iterator[Tensor]:
+        records = source.sample(STATISTICS_IMAGES, labelled_first=False)
+        framed = (pixels for _, pixels in frame(records, encoder, encoder.size, bands, skipped))
+        while batch := list(islice(framed, 8 if device.type == "cpu" else 64)):
+            yield to_floats(torch.stack(batch).to(device))
+
+    with _autocast(objective, device):
+        return encoder.finished(batches())
+
+
+def _autocast(objective: Objective, device: torch.device) -> torch.autocast:
+    mixed = objective.dtype != torch.float32
+    return torch.autocast(device.type, objective.dtype if mixed else None, enabled=mixed)
 
 
 def plateau_check(trainer: Trainer, sample: Sample, batch_size: int) -> Callable[[], dict[str, float]]:

@@ -43,7 +43,7 @@ def test_a_shipped_recipe_passes_the_rehearsal_and_its_resolved_form_repeats_it(
     method.place(CPU, torch.float32)
     rehearse(method, 32, CPU)
     build_optimizer(method.objective, recipe.optimizer_name, recipe.optimizer)
-    assert not method.not_replayable() or table["encoder"].get("checkpointing")
+    assert method.not_replayable() == (["encoder"] if table["encoder"].get("checkpointing") else [])
     assert {layer for choice in recipe.evaluators.values() for layer in choice.common.layer_names} <= {
         *method.context.layers
     }

@@ -35,7 +35,8 @@ def test_a_run_fills_its_folder(train, capsys):
 
 def test_training_learns(train):
     results = train("train.steps=80", "train.batch_size=16", "head.name=supervised", "views.augmentations.flip={}")
-    assert results["knn"]["top1"] == 1.0 > results["knn"]["untrained"]["top1"]
+    assert results["knn"]["top1"] > 0.9 and results["knn"]["untrained"]["top1"] < 0.7
+    assert results["verdict"]["outcome"] == "better"
 
 
 def test_the_resolved_recipe_repeats_the_run_and_a_seed_changes_it(train):
@@ -74,9 +75,9 @@ def test_the_default_folder_has_a_hash_only_when_the_training_changes(tiny):
     assert folder("views.augmentations.flip=false") != folder("views.augmentations.crop=false")
 
 
-def test_without_val_a_tenth_is_held_out_of_the_bank(train):
+def test_without_val_every_image_is_scored_in_one_of_five_folds(train):
     settings = train("data.val=false")["knn"]["settings"]
-    assert (settings["train_images"], settings["val_images"]) == (86, 10)
+    assert (settings["train_images"], settings["val_images"], settings["folds"]) == (76, 96, 5)
 
 
 def test_without_labels_the_label_free_evaluators_give_the_verdict(train, capsys):
