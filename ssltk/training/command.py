@@ -14,8 +14,8 @@ from ssltk.recipe.reading import Overrides, find_recipe, parse_overrides, read_r
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
 from ssltk.training import summary
-from ssltk.training.fingerprints import check_unchanged
 from ssltk.training.precision import accelerating
+from ssltk.training.provenance import check_unchanged
 from ssltk.training.resuming import Request
 from ssltk.training.run import Run
 

@@ -1,7 +1,6 @@
 """A run, from top to bottom: check, train, export, evaluate, report. Its `state_dict()` is the checkpoint."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -28,10 +27,9 @@ from ssltk.errors import Diverged, Interrupted, OptionError, UserError, under
 from ssltk.evaluation.scorer import Scorer
 from ssltk.layers import keeping_modes
 from ssltk.runs import RunFolder
-from ssltk.training import checkpoints, samples, summary, trackers
+from ssltk.training import checkpoints, provenance, samples, summary, trackers
 from ssltk.training.assembly import assemble
 from ssltk.training.compilation import should_compile
-from ssltk.training.fingerprints import fingerprint, scored_sets
 from ssltk.training.interrupts import Interrupts
 from ssltk.training.metrics import Metrics, Pace
 from ssltk.training.optimizers import build_optimizer
@@ -167,7 +165,7 @@ class Run:
 
                 examples, scatters = samples.illustrations(self.trainer, self._sample)
                 write_report(folder, results, pictures, metrics, examples, scatters, self.skipped)
-            folder.record(scored=scored_sets(self.recipe, self.scorer.sets))
+            folder.record(scored=provenance.scored_sets(self.recipe, self.scorer.sets))
             files.write_json(folder.results, results)
         except BaseException:
             console.say("note", f"the training is saved in {folder}, and the same command carries on from its end")
@@ -249,29 +247,10 @@ class Run:
         folder, done = self.folder, self.saved.get("step", 0)
         if self.changes.keys() & LENGTH and steps <= done:
             raise different_run(folder, self.changes)
-        before = folder.read_provenance() if self.saved else {}
         if folder.finished:
             folder.results.replace(folder.path / f"results-{done:09d}.json")
-        folder.write_recipe(self.recipe.table())
-        for code in self.request.code:
-            with files.replacing(folder.plugins / code.name) as draft:
-                draft.write_bytes(code.text)
-        cached = isinstance(self.feed, CachedFeed)
-        same = self.scorer.training_source is self.source
-        folder.record(
-            **self.request.provenance(),
-            folder=os.path.abspath(folder.path),
-            began_at_format=before.get("began_at_format", 1) if self.saved else runs.FORMAT,
-            changes=[*before.get("changes", []), *summary.changes_in_words(self.changes, done)],
-            diverged=False,
-            trackers=before.get("trackers", {}),
-            data=self.feed.fingerprint if same else fingerprint(self.source, cached),
-            cached=cached,
-            bands=self.bands.as_json(),
-            channels=self.bands.count,
-            canvas=self.canvas,
-            size=self.context.size,
-        )
+            folder.report.unlink(missing_ok=True)
+        provenance.write(self)
         if not self.saved:
             folder.skipped.unlink(missing_ok=True)
             self._export(self.objective.encoder.start(), folder.start)

@@ -1,13 +1,46 @@
-"""Notice that a finished run's images are no longer those that it was trained or scored on."""
+"""Record in the folder what made a run, and notice when a finished run's images are no longer the same."""
 
+import os
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from ssltk import files, runs
+from ssltk.data.cached import CachedFeed
 from ssltk.data.preloading import content_fingerprint
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
 from ssltk.evaluation.sets import open_sets
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
+from ssltk.training.summary import changes_in_words
+
+if TYPE_CHECKING:
+    from ssltk.training.run import Run
+
+
+def write(run: "Run") -> None:
+    """As training starts or resumes: the recipe, the plugins' code and provenance.json."""
+    folder, cached = run.folder, isinstance(run.feed, CachedFeed)
+    before = folder.read_provenance() if run.saved else {"began_at_format": runs.FORMAT}
+    folder.write_recipe(run.recipe.table())
+    for code in run.request.code:
+        with files.replacing(folder.plugins / code.name) as draft:
+            draft.write_bytes(code.text)
+    withholds_labels = run.scorer.training_source is not run.source
+    folder.record(
+        **run.request.provenance(),
+        folder=os.path.abspath(folder.path),
+        began_at_format=before.get("began_at_format", 1),
+        changes=[*before.get("changes", []), *changes_in_words(run.changes, run.saved.get("step", 0))],
+        diverged=False,
+        trackers=before.get("trackers", {}),
+        data=fingerprint(run.source, cached) if withholds_labels else run.feed.fingerprint,
+        cached=cached,
+        bands=run.bands.as_json(),
+        channels=run.bands.count,
+        canvas=run.canvas,
+        size=run.context.size,
+    )
 
 
 def scored_sets(recipe: Recipe, sets: Iterable[Source | None]) -> dict[str, str]:
