@@ -10,6 +10,9 @@ from torch import Tensor
 
 import ssltk
 
+TOLERANCE = 0.05
+"""In nats: how far over its bound the information may end, for the noise of a probe and of dual ascent."""
+
 
 def reverse_gradient(tensor: Tensor) -> Tensor:
     """The identity forwards, and times -1 backwards."""
@@ -20,11 +23,13 @@ class DomainAdversary(ssltk.Constraint):
     """A discriminator learns each image's domain from its features, and the encoder gets the reversed gradient.
 
     The loss is the mean over domains and `views` of the cross-entropy, CE; by default it covers each view of x1's size.
-    The measure is the domain information ln M - CE, in nats, for M domains.
+    The measure is the domain information ln M - CE, in nats, for M domains. The encoder may only have outwitted this
+    discriminator, so in the end `at_most` is judged by the fresh `domain_probe`.
     """
 
     default_weight = 0.1
     default_ramp = 0.2
+    replayable = True
 
     def __init__(self, context: ssltk.Context, *, hidden_dim: PositiveInt = 512, views: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -48,6 +53,21 @@ class DomainAdversary(ssltk.Constraint):
         # The weight acts on the encoder alone. A discriminator that it slowed down would understate the information,
         # and one with momentum lags behind the encoder, which then swaps the domains round instead of merging them.
         return [{"params": self.parameters(), "unweighted": True, "no_momentum": True}]
+
+    def review(self, logs: dict[str, float], scores: dict[str, Any]) -> list[str]:
+        if "at_most" not in logs:
+            return []
+        bound, own = logs["at_most"], logs["measure"]
+        fresh = scores.get("domain_probe", {}).get("information")
+        if fresh is None:
+            return [f"at_most = {bound:g} is unchecked: only the evaluator domain_probe can tell whether it is met"]
+        if max(own, fresh) <= bound + TOLERANCE:
+            return []
+        found = f"a fresh probe finds {fresh:.2f} nats of domain information"
+        if own <= bound + TOLERANCE:
+            return [f"at_most = {bound:g} is not met: {found}, though the adversary's own measure is {own:.2f}"]
+        found += f", and the adversary itself {own:.2f}"
+        return [f"at_most = {bound:g} is not met: {found}. Train for longer, or raise dual_rate"]
 
 
 @ssltk.hookimpl

@@ -18,6 +18,7 @@ class AugmentationPL(ssltk.Constraint):
     """
 
     default_weight = 0.1
+    replayable = True
 
     def __init__(self, context: ssltk.Context, *, hidden_dim: PositiveInt = 512, difference: bool = False) -> None:
         super().__init__()
@@ -46,6 +47,7 @@ class RotationPL(ssltk.Constraint):
     """From r31 = z3 - z1, predict the turn that made x3 from x1. It needs views.rotated = true."""
 
     default_weight = 0.1
+    replayable = True
 
     def __init__(self, context: ssltk.Context, *, hidden_dim: PositiveInt = 512) -> None:
         super().__init__()

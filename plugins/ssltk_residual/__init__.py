@@ -1,42 +1,60 @@
 """Prelax's residual relaxed similarities (Wang et al., NeurIPS 2021)."""
 
+import torch
+import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 import ssltk
 
 
-def relaxed_distance(step: ssltk.Step, online: str, target: str, residual: Tensor, alpha: float) -> Tensor:
-    """The mean of D(p - alpha G(r), t). G(r) is a pass of its own through the predictor."""
-    prediction = step.prediction(online)
-    relaxed = prediction - alpha * step.predictor(residual) if alpha else prediction
-    return ssltk.cosine_distance(relaxed, step.target(target)).mean()
-
-
 class R2S(ssltk.Constraint):
     """D(p1 - alpha G(r12), t2), where r12 = z1 - z2: let the residual account for what augmentation changed.
 
-    `reverse` uses r21 instead.
+    r12 holds the target's own view, which the predictor would learn to read out. So p1 and G(r12) are unit vectors, and
+    G(r12) is a constant. `literal` gives the slides' formula, which has neither guard. `reverse` uses r21 instead.
     """
 
-    def __init__(self, context: ssltk.Context, *, alpha: NonNegativeFloat = 1.0, reverse: bool = False) -> None:
+    replayable = True
+
+    def __init__(
+        self, context: ssltk.Context, *, alpha: NonNegativeFloat = 0.3, literal: bool = False, reverse: bool = False
+    ) -> None:
         super().__init__()
-        self.alpha, self.reverse = alpha, reverse
+        self.alpha, self.literal, self.reverse = alpha, literal, reverse
 
     def forward(self, step: ssltk.Step) -> Tensor:
         residual = step.projection("x1") - step.projection("x2")
-        return relaxed_distance(step, "x1", "x2", -residual if self.reverse else residual, self.alpha)
+        if self.reverse:
+            residual = -residual
+        prediction = step.prediction("x1")
+        if self.alpha and self.literal:
+            prediction = prediction - self.alpha * step.predictor(residual)
+        elif self.alpha:
+            with torch.no_grad():
+                shift = F.normalize(step.predictor(residual))
+            prediction = F.normalize(prediction) - self.alpha * shift
+        return ssltk.cosine_distance(prediction, step.target("x2")).mean()
 
 
 class R3S(ssltk.Constraint):
-    """D(p3 - alpha G(r31), t2), where r31 = z3 - z1 and x3 is x1 turned. It needs views.rotated = true."""
+    """D(p3 - alpha G(r31), t2), where r31 = z3 - z1 and x3 is x1 turned. It needs views.rotated = true.
+
+    r31 holds nothing of x2, so this is the slides' formula as it stands.
+    """
+
+    replayable = True
 
     def __init__(self, context: ssltk.Context, *, alpha: NonNegativeFloat = 1.0) -> None:
         super().__init__()
         self.alpha = alpha
 
     def forward(self, step: ssltk.Step) -> Tensor:
-        return relaxed_distance(step, "x3", "x2", step.projection("x3") - step.projection("x1"), self.alpha)
+        residual = step.projection("x3") - step.projection("x1")
+        prediction = step.prediction("x3")
+        if self.alpha:
+            prediction = prediction - self.alpha * step.predictor(residual)
+        return ssltk.cosine_distance(prediction, step.target("x2")).mean()
 
 
 @ssltk.hookimpl

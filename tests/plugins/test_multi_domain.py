@@ -1,13 +1,16 @@
 import math
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from collection import given_step, metrics_of
 from hypothesis import given
 from hypothesis import strategies as st
 from ssltk_adversary import DomainAdversary
 from ssltk_mi import MutualInformation
 from ssltk_mi.estimators import jsd, nce, next_in_domain
+from ssltk_mi.pooling import pooled
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -63,8 +66,8 @@ def test_a_negative_is_another_image_of_the_same_domain(domains):
         assert (partner == row) == (domains.count(domains[row]) == 1)
 
 
-def trained_measure(estimator, draw, views=("x1",), steps=250):
-    constraint = MutualInformation(context(*views), estimator=estimator, layer="map", hidden_dim=32)
+def trained_measure(estimator, draw, views=("x1",), steps=250, **options):
+    constraint = MutualInformation(context(*views), estimator=estimator, layer="map", hidden_dim=32, **options)
     optimizer, domains, measures = torch.optim.Adam(constraint.parameters(), 0.01), torch.arange(96) % 2, []
     for _ in range(steps):
         features, maps = zip(*(draw(copy, domains) for copy in range(len(views))), strict=True)
@@ -88,16 +91,16 @@ def test_nce_approaches_the_mutual_information_of_correlated_gaussians(correlati
         z = torch.randn(len(domains), 2)
         return z, correlation * z + math.sqrt(1 - correlation**2) * torch.randn_like(z)
 
-    assert trained_measure("nce", draw) == pytest.approx(-math.log(1 - correlation**2), abs=0.1)
+    assert trained_measure("nce", draw, critic="mlp") == pytest.approx(-math.log(1 - correlation**2), abs=0.1)
 
 
-@pytest.mark.parametrize("estimator", ["jsd", "nce"])
-def test_the_critic_gains_nothing_from_the_domain_or_the_copy(estimator):
+@pytest.mark.parametrize(("estimator", "critic"), [("jsd", "mlp"), ("nce", "cosine")])
+def test_the_critic_gains_nothing_from_the_domain_or_the_copy(estimator, critic):
     def draw(copy, domains):
         giveaway = 4 * torch.stack([domains, torch.full_like(domains, copy)], dim=1)
         return giveaway + torch.randn(96, 2), giveaway + torch.randn(96, 2)
 
-    assert trained_measure(estimator, draw, ("x1", "x2"), steps=80) == pytest.approx(0, abs=0.03)
+    assert trained_measure(estimator, draw, ("x1", "x2"), steps=80, critic=critic) == pytest.approx(0, abs=0.03)
 
 
 def test_jsd_costs_in_proportion_to_the_batch():
@@ -106,7 +109,7 @@ def test_jsd_costs_in_proportion_to_the_batch():
             domains=torch.arange(count) % 2, features={"x1": torch.randn(count, 2)}, maps={"x1": torch.randn(count, 2)}
         )
         with FlopCounterMode(display=False) as counter:
-            MutualInformation(context("x1"), layer="map")(step)
+            MutualInformation(context("x1"), estimator="jsd", critic="mlp", layer="map")(step)
         return counter.get_total_flops()
 
     assert operations(256) == 8 * operations(32)
@@ -132,3 +135,56 @@ def test_the_discriminator_learns_alike_at_any_weight_and_without_momentum():
     assert after_one_step(1.0).abs().min() > 1e-4
     for weight in (0.0, 0.1):
         torch.testing.assert_close(after_one_step(weight), after_one_step(1.0), atol=1e-7, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("other_view", "margin"), [(True, 1), (False, -1)])
+def test_the_cosine_critic_matches_features_to_the_other_views_map(other_view, margin):
+    constraint = MutualInformation(context("x1", "x2"), layer="map", temperature=1, other_view=other_view)
+    constraint.on_features = constraint.on_map = nn.Identity()
+    first, swapped = torch.eye(2), torch.eye(2).flip(0)
+    features, maps = {"x1": 3 * first, "x2": 3 * swapped}, {"x1": swapped, "x2": first}
+    term = constraint(given_step(domains=torch.tensor([0, 0]), features=features, maps=maps))
+    loss = math.log(1 + math.exp(-margin))
+    assert term.loss.tolist() == pytest.approx([loss, 0])
+    assert term.measure.tolist() == pytest.approx([math.log(2) - loss, 0])
+    assert term.logs["ceiling"].item() == pytest.approx(
+        math.log(2) / 2
+    )  # A mean over domains, as the measure's log is.
+
+
+@given(st.integers(1, 14), st.integers(1, 14), st.integers(1, 5))
+def test_pooling_equals_torchs_adaptive_pooling(height, width, side):
+    maps, tokens = torch.randn(2, 3, height, width), torch.randn(2, height, 3)
+    expected = F.adaptive_avg_pool2d(maps, side).permute(0, 2, 3, 1).flatten(1)
+    torch.testing.assert_close(pooled(maps, (side, side)), expected)
+    torch.testing.assert_close(pooled(tokens, (side,)), F.adaptive_avg_pool1d(tokens.mT, side).flatten(1))
+
+
+@pytest.mark.parametrize(("measure", "states"), [(0.0, ["dead"]), (-0.2, ["dead"]), (0.9, []), (1.38, ["saturated"])])
+def test_a_dead_or_saturated_critic_is_named(measure, states):
+    notes = MutualInformation(context("x1")).review({"measure": measure, "ceiling": math.log(4)}, {})
+    assert [note.split(",")[0] for note in notes] == [f"the critic is {state}" for state in states]
+
+
+@pytest.mark.parametrize(
+    ("own", "fresh", "expected"),
+    [
+        (0.19, 0.21, None),
+        (0.19, 0.7, "not met: a fresh probe finds 0.70 nats of domain information, though"),
+        (0.8, 0.7, "not met.*Train for longer"),
+        (0.8, 0.1, "not met.*the adversary itself 0.80"),
+        (0.19, None, "unchecked"),
+    ],
+)
+def test_the_adversarys_bound_is_judged_by_a_fresh_probe(own, fresh, expected):
+    adversary, scores = DomainAdversary(context("x1")), {"domain_probe": {"information": fresh}} if fresh else {}
+    notes = adversary.review({"at_most": 0.2, "measure": own}, scores)
+    assert [bool(re.search(expected or "", note)) for note in notes] == ([True] if expected else [])
+    assert adversary.review({"measure": own}, scores) == []
+
+
+def test_a_run_reports_a_critic_that_learned_nothing_and_a_bound_that_the_probe_refutes(train):
+    terms = ["constraints.mutual_information.critic=mlp", "constraints.domain_adversary.at_most=0.01"]
+    notes = "\n".join(train(*terms, "data.balance_domains=true", "optimizer.lr=1e-6")["verdict"]["notes"])
+    assert "mutual_information: the critic is dead" in notes
+    assert re.search("domain_adversary: at_most = 0.01 is not met: a fresh probe .* though", notes)

@@ -22,13 +22,29 @@ def worked_step(predictor=None):
     ("alpha", "r2s", "reverse", "r3s"), [(0, 2, 2, 0.4), (0.5, 0.585786, 2.632456, 0.585786), (1, 0, 2.894427, 2)]
 )
 def test_the_hand_worked_residual_losses(alpha, r2s, reverse, r3s):
-    terms = R2S(None, alpha=alpha), R2S(None, alpha=alpha, reverse=True), R3S(None, alpha=alpha)
+    terms = [R2S(None, alpha=alpha, literal=True, reverse=x) for x in (False, True)] + [R3S(None, alpha=alpha)]
     assert [term(worked_step()).item() for term in terms] == pytest.approx([r2s, reverse, r3s], abs=1e-6)
 
 
 def test_the_residual_goes_through_the_predictor_on_its_own():
     # With G = abs, G(z1) - G(z1 - z2) = (0, -1), which is opposite to t2. G(z1) - (G(z1) - G(z2)) would equal t2.
-    assert R2S(None)(worked_step(torch.abs)).item() == pytest.approx(4)
+    assert R2S(None, alpha=1, literal=True)(worked_step(torch.abs)).item() == pytest.approx(4)
+
+
+def test_r2s_subtracts_unit_vectors_whatever_the_predictors_scale():
+    # (1, 0) - 0.3 (1, -1) / sqrt 2 = (0.787868, 0.212132), whose cosine with t2 = (0, 1) is 0.259989.
+    losses = [R2S(None)(worked_step(lambda z, scale=scale: scale * z)).item() for scale in (1, 50)]
+    assert losses == pytest.approx([1.480022] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("literal", [False, True])
+def test_only_the_literal_r2s_can_learn_to_read_the_targets_view(literal):
+    step = worked_step()
+    z1, z2 = (step.projection(view).requires_grad_() for view in ("x1", "x2"))
+    step.cache["target:x2"] = z2.detach()
+    R2S(None, literal=literal)(step).backward()
+    assert z1.grad.any()
+    assert (z2.grad is not None) == literal
 
 
 @pytest.mark.parametrize("name", ["byol", "simsiam"])
