@@ -98,13 +98,6 @@ class Counts:
         lost = self.classes.total() - classes.total()
         return Counts(self.images, classes, _renamed(self.domains, domain), max(self.labelled - lost, 0))
 
-    @property
-    def count(self) -> int:  # TRANSITION
-        return self.images
-
-    def __add__(self, other: "Counts") -> "Counts":  # TRANSITION
-        return Counts.total([self, other])
-
     def __str__(self) -> str:
         facts = [f"{self.images:,} images", _tally(self.classes, "class", "classes") or "no labels"]
         if self.domains:
@@ -112,9 +105,6 @@ class Counts:
         if 0 < self.labelled < self.images:
             facts.append(f"{self.images - self.labelled:,} without a label")
         return ", ".join(facts)
-
-
-Census = Counts  # TRANSITION
 
 
 def clean_name(name: object) -> str | None:

@@ -187,3 +187,13 @@ def test_a_link_to_itself_is_named_and_never_a_traceback():
 def test_the_same_names_in_two_folders_get_keys_that_lead_back():
     lay_out("one/a/1.png", "two/a/1.png")
     assert [key for key, _, _ in read(["set/one", "set/two"])] == ["one/a/1.png", "two/a/1.png"]
+
+
+def test_split_folders_with_metadata_of_their_own_are_not_merged():
+    lay_out("train/1.png", "test/1.png")
+    for split in ("train", "test"):
+        Path("set", split, "metadata.csv").write_text(f"file_name,label\n1.png,{split}ed")
+    with pytest.raises(UserError, match="holds the splits test, train"):
+        read()
+    assert read("set#test") == [("test/1.png", None, "tested")]
+    assert open_source("set", split=None).classes == ("tested", "trained")

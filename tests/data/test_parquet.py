@@ -75,3 +75,8 @@ def test_a_cut_file_is_named():
     Path("x.parquet").write_bytes(Path(write("x.parquet", {"image": images(0)})).read_bytes()[:-20])
     with pytest.raises(UserError, match=r"x\.parquet is cut short"):
         open_source("x.parquet")
+
+
+def test_one_numbered_class_in_a_column_named_labels_is_the_label():
+    file = write("x.parquet", {"image": images(0), "labels": [1]}, {"labels": {"names": ["a", "b"]}})
+    assert open_source(file).first[0].label == "b"

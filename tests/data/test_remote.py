@@ -226,6 +226,7 @@ def test_a_data_set_on_the_hub_is_streamed_by_split(server, monkeypatch):
     put("large/train-00000.parquet", 4)
     assert contents("hf://datasets/me/set/small") == [numbered(0), numbered(1), numbered(2)]
     assert contents("hf://datasets/me/set#test") == contents("hf://datasets/me/set/*/test-*") == [numbered(3)]
+    assert contents("hf://datasets/me/set@main/small/#test") == [numbered(3)]
     with pytest.raises(UserError, match="several sets: large, small"):
         contents("hf://datasets/me/set")
 

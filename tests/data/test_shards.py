@@ -183,3 +183,15 @@ def test_the_fingerprint_survives_a_move_and_no_change():
     shutil.move("s", "t")
     assert open_source("t").fingerprint() == before
     assert open_source(write_numbered_shards("t", [2, 3])).fingerprint() != before
+
+
+def test_a_pattern_takes_every_split_unless_one_is_named():
+    for name in ("train-0", "extra-0", "test-0"):
+        write_tar(f"s/{name}.tar", {f"{name}.png": PNG})
+    assert [len(read(spec)) for spec in ("s", "s/*.tar", "s/*.tar#test")] == [2, 3, 1]
+    assert "the splits test, train together" in str(open_source("s/*.tar"))
+
+
+def test_a_shard_in_a_folder_keeps_labels_that_come_late():
+    members = {f"data/{n}.png": PNG for n in range(100)} | {"data/99.json": b'{"label": "cat"}'}
+    assert open_source(write_tar("s.tar", members)).classes == ("cat",)

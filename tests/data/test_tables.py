@@ -177,3 +177,7 @@ def test_one_file_under_two_paths_is_one_image():
     assert pairs(f"path,label\n{absolute},7\nimg/a.png,7.0") == [("img/a.png", "7")]
     with pytest.raises(UserError, match="lines 2 and 3 say different things"):
         read(f"path,label\n{absolute},cat\nimg/a.png,dog")
+
+
+def test_a_labels_column_with_one_in_each_row_is_the_label():
+    assert pairs("path,labels\nimg/a.png,cat\nimg/b é.png,") == [("img/a.png", "cat"), ("img/b é.png", None)]

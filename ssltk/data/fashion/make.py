@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 from webdataset import TarWriter
 
-from ssltk.data.manifest import write_manifest
-from ssltk.data.records import Census
-from ssltk.data.shards import Shard
+from ssltk.data.records import Counts
+from ssltk.data.sources.manifest import write_manifest
+from ssltk.data.sources.shards import Shard
 
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle-boot")
 SPLITS = {"train": ("train", 1000), "val": ("t10k", 300)}
@@ -35,7 +35,8 @@ def write_shard(file: Path, rows: np.ndarray, images: np.ndarray, labels: np.nda
             notes = f'{{"label": "{CLASSES[labels[row]]}"}}'.encode()
             writer.write({"__key__": f"{row:05d}", "png": png.getvalue(), "json": notes})
     file.write_bytes(gzip.compress(archive.getvalue(), mtime=0))
-    return Shard(str(file), Census(len(rows), Counter(CLASSES[label] for label in labels[rows])), file.stat().st_size)
+    counts = Counts(len(rows), Counter(CLASSES[label] for label in labels[rows]), labelled=len(rows))
+    return Shard(location=str(file), length=len(rows), stored=counts, size=file.stat().st_size)
 
 
 def main(originals: Path) -> None:

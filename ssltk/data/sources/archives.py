@@ -111,17 +111,24 @@ def open_zip(location: str, inner: str, options: Options) -> Part:
 
 def holds_a_folder(location: str) -> bool:
     """A shard has its labels beside its images. An archive has its images in folders, or a table among them."""
-    with closing(tars.members(location, lambda name: False)) as members:
-        names = [member.name for member in islice(members, 64)]
-    images = [name for name in names if suffix_of(name) in decoding.SUFFIXES]
+    with closing(tars.members(location, lambda name: suffix_of(name) == "json")) as members:
+        start = {member.name: member.content for member in islice(members, 64)}
+    images = [name for name in start if suffix_of(name) in decoding.SUFFIXES]
     keys = set(map(shards.key_of, images))
-    if any(suffix_of(name) == "cls" or (suffix_of(name) == "json" and shards.key_of(name) in keys) for name in names):
+    if any(shards.has_label({name: content}) for name, content in start.items() if shards.key_of(name) in keys):
         return False
-    return any("/" in name for name in images or names) or any(map(folders.is_metadata, names))
+    return any("/" in name for name in images or start) or any(map(folders.is_metadata, start))
 
 
-def open_tar(location: str, inner: str, options: Options) -> Part:
-    members = {member.name: member for member in tars.members(location, folders.is_metadata)}
+def open_tar(location: str, inner: str, options: Options) -> Part | None:
+    """None if labels turn up beside its images after all, which makes it a shard."""
+    members, labelled = {}, set()
+    for member in tars.members(location, lambda name: folders.is_metadata(name) or suffix_of(name) == "json"):
+        if shards.has_label({member.name: member.content}):
+            labelled.add(shards.key_of(member.name))
+        members[member.name] = member if folders.is_metadata(member.name) else member._replace(content=b"")
+    if not inner and any(shards.key_of(name) in labelled for name in members if suffix_of(name) in decoding.SUFFIXES):
+        return None
     files, prefix = _label(location, members, inner, options, lambda name: members[name].content)
     files.size = sum(member.size for member in members.values())
     if all(member.offset is not None for member in members.values()):

@@ -17,12 +17,24 @@ Sizes = Mapping[str, int | None]
 
 
 def open_files(sizes: Sizes, options: Options) -> list[Part]:
-    """Files that the user named, one by one or with a pattern."""
+    """Files that the user named, one by one or with a pattern. All are meant, unless a split is named too."""
+    split_of = _splits_by_name(map(remote.name_of, sizes))
+    if len(set(split_of.values())) < 2:
+        return _open(sizes, options)
+    chosen = splits.choose("the pattern", split_of.values(), replace(options, split=None))
+    sizes = {location: size for location, size in sizes.items() if split_of[remote.name_of(location)] in chosen.taken}
+    parts = _open(sizes, replace(options, named_splits=()))
+    if len(chosen.taken) > 1 and options.split:
+        parts[0].notes.append(f"the splits {', '.join(chosen.taken)} together")
+    return parts
+
+
+def _open(sizes: Sizes, options: Options) -> list[Part]:
     tables = {location: size for location, size in sizes.items() if is_parquet(remote.name_of(location))}
     shards = _with_indexes({location: size for location, size in sizes.items() if location not in tables}, options)
     if shards and not options.literal and shards[0].length is None and archives.holds_a_folder(shards[0].location):
         if len(shards) == 1 or options.layout not in ("auto", "flat"):
-            shards = [archives.open_tar(shard.location, "", options) for shard in shards]
+            shards = [archives.open_tar(shard.location, "", options) or shard for shard in shards]
         elif options.layout == "auto":
             shards[0].notes.append("folders inside several shards mean nothing unless data.layout says what they are")
     elif shards:
@@ -45,16 +57,17 @@ def open_folder(folder: str, sizes: Sizes, options: Options, query: str = "") ->
         sizes = {path: size for path, size in sizes.items() if split_of.get(path) in chosen.taken}
         options = replace(options, named_splits=())
         _refuse_several_sets(name, sizes)
-    parts = open_files({f"{folder}/{path}{query}": size for path, size in sizes.items()}, options)
+    parts = _open({f"{folder}/{path}{query}": size for path, size in sizes.items()}, options)
     for part in parts if chosen else ():
         chosen.note_on(part)
     return parts
 
 
 def _splits_by_name(paths: Iterable[str]) -> dict[str, str]:
-    """As in train-00000.tar, or data/validation/0000.parquet. If any file's name has none, the others mean none."""
+    """As in train-00000.tar, or data/validation/0000.parquet. Beside a training split, unnamed files belong to it."""
     found = {path: splits.word_in(path) for path in paths}
-    named = {path: word for path, word in found.items() if word}
+    training = next((word for word in found.values() if word and splits.role_of(word) == "train"), None)
+    named = {path: split for path, word in found.items() if (split := word or training)}
     return named if len(named) == len(found) else {}
 
 

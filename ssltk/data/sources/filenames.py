@@ -1,6 +1,5 @@
 """What a file's name says of it."""
 
-import os
 import re
 from collections.abc import Container
 
@@ -13,7 +12,8 @@ _ANNOTATION = re.compile(
 
 
 def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1][1:].lower()
+    stem, _, suffix = name.rpartition(".")
+    return suffix.lower() if stem and "/" not in suffix else ""
 
 
 def is_litter(name: str) -> bool:

@@ -80,6 +80,8 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
     if not chosen and not tabled.chosen:
         splits.refuse_named(tree.name, options)
     shortened = {image: short for image, short in shortened.items() if image not in tabled.in_other_splits}
+    if options.layout == "auto" and options.split and not options.literal:
+        layouts.refuse_splits(tree.name, map(layouts.folder_of, shortened.values()))
     by_table = tabled.has_labels and options.layout == "auto"
     # Folders say nothing once a table gives the labels: an image that it leaves out has none.
     layout = "flat" if by_table else options.layout

@@ -58,6 +58,16 @@ def split_names(folders: Iterable[Folder]) -> set[str]:
     return {name for siblings in _children(folders).values() for name in _splits_among(siblings)}
 
 
+def refuse_splits(where: str, folders: Iterable[Folder]) -> None:
+    for parent, siblings in _children(folders).items():
+        names = _splits_among(siblings)
+        if len(set(map(splits.role_of, names))) > 1:
+            raise UserError(
+                f"{'/'.join((where, *parent))} holds the splits {_some(names)}. Name one of them, as in "
+                f"'{where}#train', or set the layout (data.layout, --layout) to \"flat\" to use them all without labels."
+            )
+
+
 def _children(folders: Iterable[Folder]) -> dict[Folder, set[str]]:
     children = defaultdict(set)
     for folder in set(folders):
@@ -98,12 +108,6 @@ def _without_plumbing(
 
 def _plumbing_among(where: str, parent: Folder, siblings: set[str]) -> set[str]:
     here = "/".join((where, *parent))
-    named_splits = _splits_among(siblings)
-    if len(set(map(splits.role_of, named_splits))) > 1:
-        raise UserError(
-            f"{here} holds the splits {_some(named_splits)}. Name one of them, as in '{where}#train', or set the "
-            'layout (data.layout, --layout) to "flat" to use them all without labels.'
-        )
     words = {name: set(splits.words_of(name)) for name in siblings}
     holders = {name for name in siblings if words[name] and words[name] <= _FILLER | _PORTIONS}
     annotations = sorted(name for name in siblings if words[name] & _ANNOTATIONS and name not in holders)
@@ -117,7 +121,7 @@ def _plumbing_among(where: str, parent: Folder, siblings: set[str]) -> set[str]:
     if len(siblings) > 1 and numbered and words[min(siblings)] & {"images", *_PORTIONS}:
         return siblings
     alike = len({frozenset(words[name]) for name in siblings}) == 1
-    return siblings if alike and holders == siblings else set(named_splits)
+    return siblings if alike and holders == siblings else set(_splits_among(siblings))
 
 
 def _infer(where: str, examples: Mapping[Folder, str], literal: bool) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -71,6 +71,8 @@ class Dataset(Indexed):
 
 @dataclass(kw_only=True, eq=False)
 class IterableDataset(Part):
+    # Many take their own share when they find themselves in a loader's worker, and the rest would be lost.
+    suits_workers: ClassVar[bool] = False
     dataset: Iterable[Any]
     items: Items
 
@@ -149,6 +151,8 @@ def _keys_of(item: Mapping[str, Any], options: Options, name: str) -> tuple[dict
     images = [key for key, value in item.items() if _is_image(value)]
     named = {"path": columns.image_column(name, header, images, options.columns), "split": ""}
     found = columns.assign(name, header, {**options.columns, **named})
+    if "labels" in found and "label" not in found and isinstance(item[header[found["labels"]]], int):
+        found["label"] = found.pop("labels")
     return {role: header[position] for role, position in found.items()}, columns.describe(header, found)
 
 

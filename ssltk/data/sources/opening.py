@@ -99,7 +99,8 @@ def _open_place(place: str, options: Options) -> list[Part]:
     options = replace(options, named_splits=named_splits)
     place, inner = patterns.without_inner_folder(place)
     if inner:
-        return [(archives.open_tar if is_tar(place) else archives.open_zip)(place, inner, options)]
+        part = (archives.open_tar if is_tar(place) else archives.open_zip)(place, inner, options)
+        return [part] if part else []
     if remote.is_url(place):
         return _open_urls(place, options)
     parts: list[Part] = []
@@ -143,7 +144,10 @@ def _open_folder(root: Path, options: Options) -> list[Part]:
     if found and tree.images and options.literal:
         found = []
     if found or (manifest.NAME in tree.others and not tree.images):
-        return containers.open_folder(str(root), dict.fromkeys(found), options)
+        parts = containers.open_folder(str(root), dict.fromkeys(found), options)
+        if tree.images:
+            parts[0].notes.append(f"{len(tree.images):,} image files beside the Parquet files are left out")
+        return parts
     return [folders.open_folder(root, tree, options)]
 
 

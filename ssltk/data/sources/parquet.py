@@ -82,6 +82,8 @@ def rows_of(name: str, content: bytes) -> list[dict[str, Any]]:
 
 
 def _roles(name: str, file: "pyarrow.parquet.ParquetFile", options: Options) -> tuple[dict[str, str], list[str]]:
+    from pyarrow import types
+
     schema = file.schema_arrow
     images = [field.name for field in schema if _holds_bytes(field.type)]
     if not images:
@@ -97,6 +99,8 @@ def _roles(name: str, file: "pyarrow.parquet.ParquetFile", options: Options) -> 
     free = [column for column in classes if schema.names.index(column) not in found.values()]
     if len(free) == 1 and not (found.keys() | named.keys()) & {"label", "labels"}:
         found["label"] = schema.names.index(free[0])
+    if "labels" in found and "label" not in found and types.is_integer(schema.types[found["labels"]]):
+        found["label"] = found.pop("labels")
     return {role: schema.names[at] for role, at in found.items()}, columns.describe(schema.names, found)
 
 

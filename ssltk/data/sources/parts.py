@@ -38,6 +38,7 @@ class Part(ABC):
     """One folder, table, shard or array. A kind gives `read`, with labels as they are stored, and `identity`."""
 
     random_access: ClassVar[bool] = False
+    suits_workers: ClassVar[bool] = True
     location: str
     """It may hold a password. Show `name`."""
     length: int | None = None
@@ -81,10 +82,6 @@ class Part(ABC):
             return None
         counts = self.stored.renamed(self.naming.label, self.naming.domain)
         return replace(counts, domains=Counter({self.domain: counts.images})) if self.domain else counts
-
-    @property
-    def census(self) -> Counts | None:  # TRANSITION
-        return self.counts
 
     def records(self, seed: int | None = None) -> Records:
         return self._counting(self.read(seed))

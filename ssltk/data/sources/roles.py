@@ -58,8 +58,17 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
         record = columns.record_of(as_path(by_role["path"]), b"", by_role)
         split = splits.name_in(by_role["split"]) if "split" in by_role else None
         rows.append(Row(line, _as_format_1(record) if options.literal else record, split))
+    if "labels" in found and "label" not in found and not options.literal:
+        rows = _with_single_labels(rows)
     notes = [f"a column for each of {len(classes):,} classes"] if classes else []
     return rows, table.notes + notes + columns.describe(table.header, found, classes)
+
+
+def _with_single_labels(rows: list[Row]) -> list[Row]:
+    """A column named `labels` often has only one in each row, which every evaluator can then use."""
+    if any(len(row.record.classes) > 1 for row in rows):
+        return rows
+    return [replace(row, record=replace(row.record, label=next(iter(row.record.classes), None))) for row in rows]
 
 
 def _roles(table: Table, options: Options, is_image: Callable[[str], object]) -> dict[str, int]:

@@ -18,6 +18,7 @@ from ssltk.errors import UserError
 Sample = dict[str, bytes]
 """The members that share a key, by name."""
 SIDECARS = ("cls", "json")
+_LABEL_KEY = re.compile(rb'"(labels?|domain)"\s*:')
 _PEEK = 16
 _MOST_MEMBERS = 256
 
@@ -50,7 +51,7 @@ class Shard(Part):
                 images = _images_in(sample)
                 if not images and key not in apart:
                     left_out[f".{suffix_of(next(iter(sample)))}"] += 1
-                    if _has_label(sample):
+                    if has_label(sample):
                         lone_labels.add(hash(key))
                 elif len(images) == len(sample) and not apart:
                     lone_images.add(hash(key))
@@ -88,8 +89,8 @@ class Shard(Part):
 
     def _may_lie_apart(self, start: list[Sample]) -> bool:
         """A label without an image shows it. So may a tar that ends in labels, as one of `*.jpg *.cls` does."""
-        if any(_has_label(sample) for sample in start):
-            return any(_has_label(sample) and not _images_in(sample) for sample in start)
+        if any(has_label(sample) for sample in start):
+            return any(has_label(sample) and not _images_in(sample) for sample in start)
         return suffix_of(tars.last_name(self.location)) == "cls"
 
     def _all_sidecars(self) -> dict[str, Sample]:
@@ -135,9 +136,9 @@ def _images_in(sample: Sample) -> list[str]:
     return [name for name in sample if suffix_of(name) in decoding.SUFFIXES]
 
 
-def _has_label(sample: Sample) -> bool:
+def has_label(sample: Sample) -> bool:
     return any(
-        suffix_of(name) == "cls" or (suffix_of(name) == "json" and (b'"label' in content or b'"domain"' in content))
+        suffix_of(name) == "cls" or (suffix_of(name) == "json" and _LABEL_KEY.search(content))
         for name, content in sample.items()
     )
 

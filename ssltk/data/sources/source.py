@@ -46,10 +46,6 @@ class Source:
         return self._counts
 
     @property
-    def census(self) -> Counts:  # TRANSITION
-        return self.count()
-
-    @property
     def length(self) -> int | None:
         """The number of images, if it is known without reading any."""
         lengths = [part.length for part in self.parts if part.length is not None]

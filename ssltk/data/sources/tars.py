@@ -45,9 +45,9 @@ def members(location: str, wanted: Callable[[str], bool]) -> Generator[Member, N
                     path = member.name.removeprefix("./")
                     if member.isdir() or has_litter(path):
                         continue
-                    content = archive.extractfile(member) if member.isfile() and wanted(path) else None
+                    content = _content(archive, member) if member.isfile() and wanted(path) else b""
                     offset = member.offset_data if in_place and not member.issparse() else None
-                    yield Member(path, content.read() if content else b"", offset, member.size)
+                    yield Member(path, content, offset, member.size)
     except _TooLarge as error:
         raise UserError(f"{name}: {error} is over the limit of {decoding.MAX_BYTES >> 30} GiB.") from None
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -57,6 +57,14 @@ def members(location: str, wanted: Callable[[str], bool]) -> Generator[Member, N
         if not started and "truncated" not in reason and "empty" not in reason and not isinstance(error, EOFError):
             raise UserError(f"{name} is no tar file, although it is named like one ({reason}).") from None
         raise UserError(f"{name} is cut short or damaged ({reason}). Copy it again.") from None
+
+
+def _content(archive: Any, member: tarfile.TarInfo) -> bytes:
+    """`extractfile` costs as much as parsing the header, and only a sparse member needs it."""
+    content: bytes = archive.extractfile(member).read() if member.issparse() else archive.fileobj.read(member.size)
+    if len(content) < member.size:
+        raise tarfile.ReadError("unexpected end of data")
+    return content
 
 
 def last_name(location: str) -> str:

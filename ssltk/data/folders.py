@@ -1,1 +1,0 @@
-from ssltk.data.sources.filenames import suffix_of  # noqa: F401  TRANSITION

@@ -1,1 +1,0 @@
-from ssltk.data.sources import open_source  # noqa: F401  TRANSITION
