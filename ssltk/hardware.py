@@ -37,7 +37,7 @@ def cpu_has_bf16() -> bool:
 def to_channels_last(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
 
 
 def _keep_freed_memory() -> None:

@@ -34,7 +34,7 @@ def build_optimizer(objective: Objective, name: str, options: settings.Optimizer
     arguments = options.args if options.args.keys() & {"fused", "foreach"} else fastest | options.args
     groups = _parameter_groups(objective, options, "always_adapt" in accepted and "always_adapt" not in options.args)
     try:
-        optimizer = timm.optim.create_optimizer_v2(groups, name, lr=options.lr, momentum=options.momentum, **arguments)  # type: ignore[arg-type]
+        optimizer = timm.optim.create_optimizer_v2(groups, name, lr=options.lr, momentum=options.momentum, **arguments)
     except (ValueError, TypeError, AssertionError, ImportError) as error:
         raise OptionError("optimizer", f"timm cannot build {name}: {error}") from None
     for group in optimizer.param_groups:

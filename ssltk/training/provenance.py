@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ssltk import files, runs
 from ssltk.data.cached import CachedFeed
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def write(run: "Run") -> None:
     """As training starts or resumes: the recipe, the plugins' code and provenance.json."""
     folder, cached = run.folder, isinstance(run.feed, CachedFeed)
-    before = folder.read_provenance() if run.saved else {"began_at_format": runs.FORMAT}
+    before: dict[str, Any] = folder.read_provenance() if run.saved else {"began_at_format": runs.FORMAT}
     folder.write_recipe(run.recipe.table())
     for code in run.request.code:
         with files.replacing(folder.plugins / code.name) as draft:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -39,7 +39,8 @@ def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool
 
     @contextmanager
     def trying(key: str) -> Iterator[None]:
-        with under(key), watching_for_waits(device) if for_replay and not obstacles else nullcontext([]) as waits:
+        with under(key), ExitStack() as stack:
+            waits = stack.enter_context(watching_for_waits(device)) if for_replay and not obstacles else []
             yield
         if waits:
             obstacles.append(f"{key}, or what it calls, reads a tensor's value in {waits[0]}")

@@ -23,7 +23,8 @@ class Pipeline(nn.Module):
     def __init__(self, context: Context, augmentations: Mapping[str, Any], size: int) -> None:
         super().__init__()
         assert context.build_augmentation is not None
-        context, build = replace(context, size=size), context.build_augmentation
+        build = context.build_augmentation
+        context = replace(context, size=size)
         stages: dict[str, Any] = {name: build(name, x, context) for name, x in augmentations.items() if x is not False}
         self.left_out = [name for name, stage in stages.items() if stage.needs_rgb and context.channels != 3]
         stages = {name: stage for name, stage in stages.items() if name not in self.left_out}
