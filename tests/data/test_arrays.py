@@ -141,3 +141,8 @@ def test_an_arrays_fingerprint_follows_its_values():
 def test_what_holds_no_images_is_refused_with_the_cause(spec, message):
     with pytest.raises(UserError, match=message):
         open_source(spec)
+
+
+def test_two_unnamed_arrays_are_images_and_labels():
+    np.savez("set.npz", IMAGES, LABELS)
+    assert_reads("set.npz")

@@ -92,6 +92,7 @@ def test_a_folder_of_both_images_and_shards_is_refused():
         (["images_001/images/1.png", "images_002/images/2.png"], [None, None]),
         (["HAM_images_part_1/1.png", "HAM_images_part_2/2.png"], [None, None]),
         (["00000/1.png", "00000_stats.json", "00001/2.png", "00001_stats.json"], [None, None]),
+        (["00000/1.png", "00000.parquet", "00001/2.png", "00001.parquet"], [None, None]),
         (["00000/1.png", "00001/2.png"], ["0", "1"]),
         (["bus/1.png", "test_tube/2.png", "train/3.png"], ["bus", "test_tube", "train"]),
         (["bullet_train/1.png", "freight_train/2.png"], ["bullet_train", "freight_train"]),
@@ -112,7 +113,7 @@ def test_only_folders_that_are_classes_become_labels(names, labels):
     ("names", "message"),
     [
         (["train2017/1.png", "val2017/2.png"], "splits train2017, val2017"),
-        (["seg_train/a/1.png", "seg_test/a/2.png", "seg_pred/3.png"], "splits seg_test, seg_train"),
+        (["seg_train/a/1.png", "seg_test/a/2.png", "seg_pred/3.png"], "splits seg_pred, seg_test, seg_train"),
         (["Train Images/1.png", "TestSet/2.png"], "holds the splits"),
         (["cat/train/1.png", "cat/test/2.png"], "set/cat holds the splits"),
         (["images/1.png", "masks/1.png"], "images and their annotations.*set/images"),

@@ -186,7 +186,7 @@ def test_the_fingerprint_survives_a_move_and_no_change():
 
 
 def test_a_pattern_takes_every_split_unless_one_is_named():
-    for name in ("train-0", "extra-0", "test-0"):
+    for name in ("train-0", "more-0", "test-0"):
         write_tar(f"s/{name}.tar", {f"{name}.png": PNG})
     assert [len(read(spec)) for spec in ("s", "s/*.tar", "s/*.tar#test")] == [2, 3, 1]
     assert "the splits test, train together" in str(open_source("s/*.tar"))

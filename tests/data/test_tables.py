@@ -181,3 +181,24 @@ def test_one_file_under_two_paths_is_one_image():
 
 def test_a_labels_column_with_one_in_each_row_is_the_label():
     assert pairs("path,labels\nimg/a.png,cat\nimg/b é.png,") == [("img/a.png", "cat"), ("img/b é.png", None)]
+
+
+def test_a_split_column_is_told_by_its_values():
+    assert pairs("path,label,fold\nimg/a.png,x,train\nimg/b é.png,y,test") == [("img/a.png", "x")]
+    assert len(read("path,label,set\nimg/a.png,x,A\nimg/b é.png,y,B")) == 2
+
+
+def test_a_list_without_a_header_neither_invents_labels_nor_loses_its_first_row():
+    touch(*(f"{number}.png" for number in range(4)))
+    assert opened("".join(f"{number + 1} {number}.png\n" for number in range(4)), "t.txt").classes == ()
+    assert opened("0,photo\n1,sketch\n2,photo").count().classes == {"photo": 2, "sketch": 1}
+
+
+def test_a_table_finds_the_images_folder_beside_its_own():
+    touch("images/1.png", "annotations/t.csv")
+    assert pairs("id,label\n1,x", "annotations/t.csv") == [("../images/1.png", "x")]
+
+
+def test_a_table_of_urls_is_refused_without_showing_them():
+    with pytest.raises(UserError, match=r"^t\.csv, line 2: the image is at a URL\. [^@]*$"):
+        read("path,label\nhttps://me:secret@example.invalid/a.png,x")

@@ -159,6 +159,8 @@ def _label(
     part = folders.label_tree(tree, options, lambda key: Record(key, b"", shard=tree.name), lambda x: read(prefix + x))
     if not tree.images and (tree.containers or any(suffix_of(name) in ("zip", "npy", "npz") for name in tree.others)):
         part.notes.append(f"{archive} holds other archives, which must be unpacked from it first")
+    if options.layout == "auto" and (unused := folders.label_tables([*names, *tree.others])):
+        part.notes.append(f"to take labels from {unused[0]}, unpack the archive and give that file as the source")
     return part, prefix
 
 

@@ -58,8 +58,9 @@ def open_folder(folder: str, sizes: Sizes, options: Options, query: str = "") ->
         options = replace(options, named_splits=())
         _refuse_several_sets(name, sizes)
     parts = _open({f"{folder}/{path}{query}": size for path, size in sizes.items()}, options)
-    for part in parts if chosen else ():
-        chosen.note_on(part)
+    if chosen:
+        for part in parts:
+            chosen.note_on(part)
     return parts
 
 

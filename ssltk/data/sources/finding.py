@@ -107,12 +107,14 @@ def locate(table: Path, disk: Disk, paths: Sequence[str], hints: Sequence[str]) 
     direct = [disk.find(path) for path in paths]
     if 2 * sum(map(bool, direct)) >= len(paths):
         return direct, []
-    if any(above := [disk.find(f"../{path}") for path in paths[:20] if "/" in path]) and all(above):
-        return [disk.find(f"../{path}") for path in paths], [".."]
     searched = [
         _suited(disk.search(path), splits.role_of(hint) or splits.role_of(table.stem))
         for path, hint in zip(paths, hints, strict=True)
     ]
+    if not any(searched):
+        for folder in ("..", "../images"):
+            if all(disk.find(f"{folder}/{path}") for path in paths[:20]):
+                return [disk.find(f"{folder}/{path}") for path in paths], [folder]
     covered = Counter(folder for found in searched for folder in found)
     complete = [folder for folder, count in covered.items() if count == sum(map(bool, searched))]
     if len(complete) > 1:

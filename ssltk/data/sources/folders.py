@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ssltk.data import decoding
 from ssltk.data.records import Record
-from ssltk.data.sources import arrays, layouts, splits, tables
+from ssltk.data.sources import layouts, numpy_files, splits, tables
 from ssltk.data.sources.filenames import is_annotation, is_litter, is_parquet, is_tar, suffix_of
 from ssltk.data.sources.parts import Files, Options
 from ssltk.errors import UserError
@@ -33,8 +33,10 @@ class Tree:
 
     @property
     def containers(self) -> list[str]:
-        """Its shards or, failing that, its Parquet files, which beside shards only describe them."""
+        """Its shards or, failing that, its Parquet files, which beside shards or folders of their name only describe those."""
+        folders = {image.partition("/")[0] for image in self.images}
         parquet = [name for name in self.others if is_parquet(name) and not is_metadata(name)]
+        parquet = [name for name in parquet if name.rpartition(".")[0] not in folders]
         return [name for name in self.others if is_tar(name)] or parquet
 
 
@@ -59,9 +61,11 @@ def open_folder(root: Path, tree: Tree, options: Options) -> Files:
         stacks = [path for path in tree.others if suffix_of(path) == "npy"]
         tree = Tree(tree.name, stacks, [path for path in tree.others if suffix_of(path) != "npy"])
         for path in stacks[:20]:
-            arrays.refuse_unless_one_image(root / path)
+            numpy_files.refuse_unless_one_image(root / path)
     part = label_tree(tree, options, lambda path: Record(path, root / path), lambda path: (root / path).read_bytes())
-    part.load = arrays.load_image if of_arrays else None
+    if options.layout == "auto" and (unused := label_tables(tree.others)):
+        part.notes.append(f"to take labels from {unused[0]}, give that file as the source")
+    part.load = numpy_files.load_image if of_arrays else None
     return part
 
 
@@ -97,8 +101,6 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
             )
     left_out.update(_type_of(path) for path in tree.others if not (by_table and path in tabled.files))
     notes = meanings.notes + tabled.notes if by_table else meanings.notes
-    if not by_table and options.layout == "auto" and (unused := _label_tables(tree.others)):
-        notes.append(f"to take labels from {unused[0]}, give that file as the source")
     part = Files(location=tree.name, listed=records, left_out=left_out, notes=notes)
     if chosen := chosen or tabled.chosen:
         chosen.note_on(part)
@@ -136,8 +138,9 @@ def _buckets(others: Iterable[str]) -> set[str]:
     return {match[1] for path in others if (match := re.fullmatch(r"(\d+)(_stats\.json|\.parquet)", path))}
 
 
-def _label_tables(others: Iterable[str]) -> list[str]:
-    return [path for path in others if "/" not in path and suffix_of(path) in ("csv", "tsv") and not is_metadata(path)]
+def label_tables(others: Iterable[str]) -> list[str]:
+    on_top = [path for path in others if "/" not in path and not is_metadata(path)]
+    return [path for path in on_top if re.search(r"(\.[ct]sv|(label|annotation).*\.txt)$", path.lower())]
 
 
 def _type_of(path: str) -> str:

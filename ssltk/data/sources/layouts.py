@@ -62,9 +62,10 @@ def refuse_splits(where: str, folders: Iterable[Folder]) -> None:
     for parent, siblings in _children(folders).items():
         names = _splits_among(siblings)
         if len(set(map(splits.role_of, names))) > 1:
+            example = min(names, key=lambda name: splits.role_of(name) != "train")
             raise UserError(
                 f"{'/'.join((where, *parent))} holds the splits {_some(names)}. Name one of them, as in "
-                f"'{where}#train', or set the layout (data.layout, --layout) to \"flat\" to use them all without labels."
+                f"'{where}#{example}', or set the layout (data.layout, --layout) to \"flat\" for no labels."
             )
 
 

@@ -104,7 +104,7 @@ def open_object(spec: Any, options: Options) -> list[Part]:
     if isinstance(spec, Mapping):
         cells = _named_arrays(spec) or {}
         spec = cells.pop("path")
-    elif isinstance(spec, tuple) and len(spec) in (2, 3) and np.ndim(_first_of(spec[1])) < 2:
+    elif isinstance(spec, tuple) and len(spec) in (2, 3) and _holds_labels(spec[1]):
         spec, cells = spec[0], dict(zip(("label", "domain"), spec[1:], strict=False))
     cells = {role: _as_array(x) if isinstance(x, torch.Tensor) else x for role, x in cells.items() if x is not None}
     if isinstance(spec, np.ndarray | torch.Tensor):
@@ -149,8 +149,8 @@ def _undecoded(dataset: Any, features: Mapping[str, Any]) -> Any:
 def _keys_of(item: Mapping[str, Any], options: Options, name: str) -> tuple[dict[str, str], list[str]]:
     header = list(item)
     images = [key for key, value in item.items() if _is_image(value)]
-    named = {"path": columns.image_column(name, header, images, options.columns), "split": ""}
-    found = columns.assign(name, header, {**options.columns, **named})
+    position = columns.image_column(name, header, images, options.columns)
+    found = columns.assign(name, header, {**options.columns, "path": position, "split": ""})
     if "labels" in found and "label" not in found and isinstance(item[header[found["labels"]]], int):
         found["label"] = found.pop("labels")
     return {role: header[position] for role, position in found.items()}, columns.describe(header, found)
@@ -172,6 +172,10 @@ def _named_arrays(spec: Mapping[Any, Any]) -> dict[str, Any] | None:
     if "path" not in found or "" in found or is_place(found["path"]):
         return None
     return found if "label" in found or not is_place(_first_of(found["path"])) else None
+
+
+def _holds_labels(values: Any) -> bool:
+    return values is None or (hasattr(values, "__len__") and np.ndim(_first_of(values)) < 2)
 
 
 def _first_of(values: Any) -> Any:

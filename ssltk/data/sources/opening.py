@@ -16,11 +16,11 @@ from ssltk.data import decoding
 from ssltk.data.records import Counts, Record, clean_name
 from ssltk.data.sources import (
     archives,
-    arrays,
     containers,
     folders,
     layouts,
     manifest,
+    numpy_files,
     objects,
     parquet,
     patterns,
@@ -125,7 +125,7 @@ def _open_file(path: Path, options: Options) -> list[Part]:
     if suffix == "zip":
         return [archives.open_zip(str(path), "", options)]
     if suffix in ("npy", "npz"):
-        return (arrays.open_npy if suffix == "npy" else arrays.open_npz)(path, options)
+        return (numpy_files.open_npy if suffix == "npy" else numpy_files.open_npz)(path, options)
     if suffix in _ADVICE and path.name not in manifest.NAMES:
         raise UserError(f"cannot read {path}. {_ADVICE[suffix]}")
     return []

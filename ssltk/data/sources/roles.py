@@ -48,6 +48,10 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
         by_role = {role: cells[position] for role, position in found.items()}
         if by_role["path"] in (None, ""):
             raise UserError(f"{table.name}, line {line}: the row has no path. Fill it in, or delete the row.")
+        if "://" in str(by_role["path"]):
+            raise UserError(
+                f"{table.name}, line {line}: the image is at a URL. Download the images, and list their paths."
+            )
         if any("\n" in cell for cell in by_role.values() if isinstance(cell, str)):
             raise UserError(
                 f"{table.name}, line {line}: a name runs over several lines. "
@@ -72,10 +76,26 @@ def _with_single_labels(rows: list[Row]) -> list[Row]:
 
 
 def _roles(table: Table, options: Options, is_image: Callable[[str], object]) -> dict[str, int]:
-    if "path" in options.columns:
-        return columns.assign(table.name, table.header, options.columns)
-    others = columns.assign(table.name, table.header, {**options.columns, "path": ""})
-    return {"path": _path_column(table, others.values(), is_image), **others}
+    found = columns.assign(table.name, table.header, {"path": "", **options.columns})
+    if "split" not in options.columns:
+        usual = found.pop("split", None)
+        if (split := _split_column(table, usual, found.values())) is not None:
+            found["split"] = split
+    if "path" not in found:
+        found["path"] = _path_column(table, found.values(), is_image)
+    return found
+
+
+def _split_column(table: Table, usual: int | None, taken: Collection[int]) -> int | None:
+    """Told by its values too: a `fold` of train and test is one, and a `set` of A and B is not."""
+    if usual is not None and columns.folded(table.header[usual]) == "split":
+        return usual
+    for at in range(len(table.header)):
+        values = {str(row[at]) for _, row in table.rows if row[at]} if at not in taken else set()
+        roles = {splits.role_of(value) for value in values} if len(values) < 10 else set()
+        if "train" in roles and (at == usual or (None not in roles and len(roles) > 1)):
+            return at
+    return None
 
 
 def _path_column(table: Table, taken: Collection[int], is_image: Callable[[str], object]) -> int:
@@ -154,6 +174,9 @@ def _take_the_only_label(table: Table, found: dict[str, int], options: Options) 
     if not left or options.layout == "flat" or "path" in options.columns:
         return
     if not table.has_header:
+        left = [at for at in left if not _numbers_the_rows(table, at)]
+        if not left:
+            return
         words = [at for at in left if not _is_numeric(table, at)]
         if len(left) == 1 or len(words) == 1:
             found["label"] = (words or left)[0]
@@ -181,6 +204,11 @@ def _unused(table: Table, found: dict[str, int]) -> Sequence[int]:
         and name not in ("", "Unnamed: 0")
         and any(cells[at] not in (None, "") for _, cells in table.rows)
     ]
+
+
+def _numbers_the_rows(table: Table, position: int) -> bool:
+    cells = [str(row[position]) for _, row in table.rows]
+    return len(cells) > 3 and any(cells == [str(first + index) for index in range(len(cells))] for first in (0, 1))
 
 
 def _is_numeric(table: Table, position: int) -> bool:

@@ -113,7 +113,7 @@ def _find_start(
         (delimiter, index, row)
         for delimiter, rows in tops.items()
         for index, row in enumerate(rows)
-        if usual & set(map(columns.folded, row)) and not any(map(has_extension, row))
+        if usual & set(map(columns.folded, row)) and not any(map(has_extension, row)) and not _recurs(row, rows, usual)
     ]
     # A title such as "Image list" passes for a header when it is split at spaces, and a row of "a.jpg,image" may too.
     headers = [found for found in headers if found[0] != " "] or [x for x in headers if _rows_fit(tops[" "], x[1])]
@@ -125,7 +125,7 @@ def _find_start(
         starts = [
             (delimiter, index)
             for delimiter, rows in tops.items()
-            if (index := next((at for at, row in enumerate(rows) if any(map(tells, row))), None)) is not None
+            for index in islice((at for at, row in enumerate(rows) if any(map(tells, row))), 1)
         ]
         if starts:
             # A path with spaces in it is cut only where nothing else parts the columns.
@@ -138,6 +138,12 @@ def _find_start(
         "and no cell there names an image. Name the column and the images' folder, as in "
         'data.columns = {path = "scan", label = "grade"} and data.root = "images".'
     )
+
+
+def _recurs(row: list[str], rows: list[list[str]], usual: set[str]) -> bool:
+    """Whether its usual name, such as "photo", is a value that other rows have too."""
+    named = {(at, cell) for at, cell in enumerate(row) if columns.folded(cell) in usual}
+    return any(other != row and len(other) == len(row) and named <= set(enumerate(other)) for other in rows)
 
 
 def _rows_fit(rows: list[list[str]], header: int) -> bool:

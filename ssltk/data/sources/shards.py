@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -68,7 +68,7 @@ class Shard(Part):
         if any(is_tar(kind) or kind == ".gz" for kind in left_out) and not self.notes:
             self.notes.append(f"{self.name} holds other archives, which must be unpacked from it first")
 
-    def _samples(self, with_images: bool) -> Iterator[tuple[str, Sample]]:
+    def _samples(self, with_images: bool) -> Generator[tuple[str, Sample], None, None]:
         def wanted(name: str) -> bool:
             return suffix_of(name) in SIDECARS or (with_images and suffix_of(name) in decoding.SUFFIXES)
 

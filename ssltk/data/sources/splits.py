@@ -13,8 +13,8 @@ from ssltk.errors import UserError, unknown
 _ROLES = {
     **dict.fromkeys(("train", "training", "trainval", "trainset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing", "testset", "holdout"), "test"),
-    **dict.fromkeys(("unlabeled", "unlabelled", "unsupervised"), "unlabelled"),
+    **dict.fromkeys(("test", "testing", "testset", "holdout", "pred", "predict"), "test"),
+    **dict.fromkeys(("unlabeled", "unlabelled", "unsupervised", "extra"), "unlabelled"),
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from ssltk.data.records import Record
-from ssltk.data.sources import arrays, finding, splits
+from ssltk.data.sources import finding, numpy_files, splits
 from ssltk.data.sources.filenames import suffix_of
 from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Files, Options
@@ -69,7 +69,7 @@ def open_table(file: Path, options: Options) -> Files:
     _refuse_two_spellings(table.name, records, options.literal)
     part = Files(location=str(file), listed=records, notes=notes)
     if any(suffix_of(str(record.content)) == "npy" for record in records):
-        part.load = arrays.load_image
+        part.load = numpy_files.load_image
     if chosen:
         chosen.note_on(part)
     return part
