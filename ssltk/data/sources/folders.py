@@ -33,7 +33,7 @@ class Tree:
 
     @property
     def containers(self) -> list[str]:
-        """Its shards or, failing that, its Parquet files, which beside shards or folders of their name only describe those."""
+        """Its shards, or else its Parquet files. Beside shards, or a folder of its name, one only describes those."""
         folders = {image.partition("/")[0] for image in self.images}
         parquet = [name for name in self.others if is_parquet(name) and not is_metadata(name)]
         parquet = [name for name in parquet if name.rpartition(".")[0] not in folders]
