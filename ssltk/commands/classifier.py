@@ -48,8 +48,11 @@ class Fitted:
 Fit = Callable[[Tensor, Tensor, int], Classifier]
 
 
-def fit_calibrated(features: Tensor, labels: Tensor, classes: int) -> Fitted:
-    """`labels` are indices, and every class has an image."""
+def fit_calibrated(features: Tensor, labels: Tensor, classes: int, unseen: Tensor | None = None) -> Fitted:
+    """`labels` are indices, and every class has an image.
+
+    `unseen` marks the images whose labels the encoder did not train on. The others are too easy to calibrate by.
+    """
     originals = find_originals(features)
     _, pairs = (originals * classes + labels).unique(return_inverse=True)
     rows = torch.arange(len(labels))
@@ -68,7 +71,8 @@ def fit_calibrated(features: Tensor, labels: Tensor, classes: int) -> Fitted:
 
     classifier = fit(features, labels, classes)
     log_prior = (labels.bincount() / len(labels)).log()
-    scale, prior_weight = _calibrate(logits[judged], labels[judged], log_prior)
+    fair = judged if unseen is None or not (judged & unseen[kept]).any() else judged & unseen[kept]
+    scale, prior_weight = _calibrate(logits[fair], labels[fair], log_prior)
     shift = prior_weight * log_prior
     calibrated = Classifier(classifier.centre, scale * classifier.weights, scale * classifier.bias + shift)
     return Fitted(calibrated, logits.mul_(scale).add_(shift).softmax(1)[pairs], judged[pairs], kept[pairs] == rows)

@@ -84,7 +84,7 @@ def export(
 
     means = _means_to_subtract(loaded, learned.means if learned else stored_means(loaded, layer), domain)
     deployed = Deployed(loaded.encoder.cpu(), Tap(layer), means, learned.classifier if learned else None).eval()
-    size, channels = loaded.context.size, loaded.bands.count
+    size, channels = loaded.context.size, loaded.context.channels
     pixels = made_up_batch(6, size, 0, channels=channels).pixels / 255
     content = _converted(deployed, pixels[:2], _metadata(loaded, learned))
     difference = _compare(content, deployed, [pixels[2:3], pixels[3:]])

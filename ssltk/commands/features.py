@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
 from ssltk.encoders.framing import frame
-from ssltk.evaluation.extraction import Tap, extract
+from ssltk.evaluation.extraction import Tap, extract, without_content
 
 LOOKED_UP_AT_ONCE, STORED_AT_ONCE = 32, 4096
 LARGE_FILE_BYTES, SETTLED_SECONDS = 1 << 16, 3
@@ -62,7 +62,8 @@ class Embedder:
 
     def embed_source(self, source: Source, label: str = "images", *, labelled_only: bool = False) -> Embedded:
         """Say what the source holds, and what could not be read."""
-        console.say(label, str(source))
+        # Labels are not looked for in a source that is only embedded, so their absence is no news.
+        console.say(label, str(source) if labelled_only else str(source).replace(", no labels", "", 1))
         records: Iterable[Record] = source.records()
         total = source.length
         if labelled_only:
@@ -83,7 +84,7 @@ class Embedder:
 
         def uncached() -> Iterator[Record]:
             for record, digest, vector in self._looked_up(iter(records)):
-                found.records.append(record if isinstance(record.content, Path) else replace(record, content=b""))
+                found.records.append(without_content(record))
                 found.digests.append(digest)
                 advance(1)
                 if isinstance(vector, bytes) and len(vector) == width:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,9 @@ from ssltk.commands.features import Embedded, Embedder
 from ssltk.data.records import Record, in_order
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
+from ssltk.evaluation import trained_labels
 from ssltk.evaluation.alignment import Means
+from ssltk.evaluation.extraction import as_digests
 
 ODDS_TO_DOUBT = 2
 
@@ -38,7 +41,7 @@ class Learned:
     means: Means
     """The domains' means, if the features were aligned."""
     accuracy: float | None
-    """By cross-validation, where some class has two different images."""
+    """By cross-validation, where the labels allow it."""
     doubted: list[Doubt]
     """The most doubtful first."""
 
@@ -58,8 +61,9 @@ def learn(embedder: Embedder, source: Source) -> Learned:
     means = align(embedder.model, found, stored_means(embedder.model, embedder.tap.layer))
     indices = {name: index for index, name in enumerate(classes)}
     labels = torch.tensor([indices[name] for name in names])
-    fitted = fit_calibrated(found.vectors, labels, len(classes))
-    accuracy = _say_accuracy(fitted, labels, classes)
+    unseen = torch.from_numpy(~np.isin(as_digests(found.digests), trained_labels.of_models([embedder.model.name])))
+    fitted = fit_calibrated(found.vectors, labels, len(classes), unseen)
+    accuracy = _say_accuracy(fitted, labels, classes, unseen)
     return Learned(fitted.classifier, classes, found, means, accuracy, _doubts(fitted, labels, classes, found.records))
 
 
@@ -88,13 +92,19 @@ def _only_label(record: Record) -> str:
     return record.classes[0]
 
 
-def _say_accuracy(fitted: Fitted, labels: Tensor, classes: tuple[str, ...]) -> float | None:
+def _say_accuracy(fitted: Fitted, labels: Tensor, classes: tuple[str, ...], unseen: Tensor) -> float | None:
     if copies := int((~fitted.distinct).sum()):
         console.say("note", f"{copies:,} of the labelled images are copies of others, and each counts once")
     scored = fitted.judged & fitted.distinct
     if not scored.any():
         console.say("accuracy", "unknown, and the confidences are not calibrated: that takes two images of each class")
         return None
+    if not (scored & unseen).any():
+        console.say("accuracy", "unknown, and the confidences are too high: the encoder trained on all of these labels")
+        return None
+    if seen := int((scored & ~unseen).sum()):
+        console.say("note", f"the encoder trained on {seen:,} of the labels, so the accuracy is that on the others")
+    scored &= unseen
     right = (fitted.held_out.argmax(1) == labels)[scored].double()
     accuracy, (low, high) = float(right.mean()), _wilson_interval(float(right.mean()), len(right))
     text = f"expect {accuracy:.1%} (95% interval {low:.0%} to {high:.0%}), by cross-validation on {len(right):,} labels"

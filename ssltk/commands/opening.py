@@ -34,24 +34,13 @@ _OF_ONE_SET = ("layout", "columns", "root", "minus_one")
 
 @dataclass
 class Model:
-    encoders: list[Encoder]
-    """In eval mode, on the best device. A run's starting encoder follows its trained one."""
+    name: ModelName
+    encoder: Encoder
+    """In eval mode, on `device`."""
+    device: torch.device
     recipe: Recipe
     context: Context
     bands: Bands
-
-    @property
-    def encoder(self) -> Encoder:
-        return self.encoders[0]
-
-    @property
-    def device(self) -> torch.device:
-        return hardware.best_device()
-
-
-def open_model(name: ModelName, overrides: Overrides, *, with_start: bool = False) -> Model:
-    """With no images to go by. `read_settings` and `load_model` fit the bands to some."""
-    return load_model(name, read_settings(name, overrides, with_evaluators=with_start), None, with_start=with_start)
 
 
 def read_settings(name: ModelName, overrides: Overrides, *, with_evaluators: bool = False) -> Recipe:
@@ -88,24 +77,23 @@ def open_images(name: ModelName, recipe: Recipe, spec: Any, *, labelled: bool = 
     return source
 
 
-def load_model(name: ModelName, recipe: Recipe, source: Source | None, *, with_start: bool = False) -> Model:
+def load_model(name: ModelName, recipe: Recipe, source: Source | None) -> Model:
     """`source` decides the bands of a model that recorded none."""
     with recipe.draft.locating():
         hardware.use_cores(recipe.train.threads)
-        bands = _choose_bands(name, recipe.data, source)
+        bands, device = _choose_bands(name, recipe.data, source), hardware.best_device()
         size, layers = recipe.draft.table.get("views", {}).get("size"), recipe.encoder.options.get("layers", ())
+        if not isinstance(size, int | None):
+            raise OptionError("views.size", "give a number of pixels. The model's own size is the default.")
+        own = copy.deepcopy(name) if isinstance(name, Encoder) else name  # Any other module is copied as it is loaded.
         channels = bands.count if source or bands != RGB else None
-        names = [copy.deepcopy(name) if isinstance(name, Encoder) else name]
-        if with_start and (run := _run_folder(name)):
-            names.append(run.start)
-        encoders = [load_encoder(x, size, channels, layers=layers, registry=recipe.registry) for x in names]
-        for encoder in encoders:
-            hardware.to_channels_last(encoder.to(hardware.best_device()))
-        size = encoders[0].size
-        shapes = measure_layers(encoders[0], size, bands.count)
-        return Model(
-            encoders, recipe, Context(size=size, views={"x1": size}, layers=shapes, channels=bands.count), bands
+        encoder = load_encoder(own, size, channels, layers=layers, registry=recipe.registry)
+        hardware.to_channels_last(encoder.to(device))
+        size, channels = encoder.size, getattr(encoder, "channels", bands.count)
+        context = Context(
+            size=size, views={"x1": size}, layers=measure_layers(encoder, size, channels), channels=channels
         )
+        return Model(name, encoder, device, recipe, context, bands)
 
 
 def _choose_bands(name: ModelName, data: Data, source: Source | None) -> Bands:

@@ -35,7 +35,7 @@ class Prediction(NamedTuple):
     confidences: np.ndarray
     """[images]: the probability that the label is right."""
     accuracy: float | None
-    """The share to expect right, by cross-validation. None if no class has two different images."""
+    """The share to expect right, by cross-validation. None where the labels allow no fair test."""
     doubted: list[Doubt]
     """Given labels that look wrong, the most doubtful first."""
     to_label: list[str]

@@ -107,6 +107,16 @@ def test_every_set_is_scaled_by_the_range_that_the_run_recorded(train):
         ssltk.embed("run", "dim", overrides=["data.channels=[0, 1]"])
 
 
+def test_an_export_of_format_1_scales_each_deep_image_by_itself_and_a_new_one_does_not(finished):
+    dim = np.random.default_rng(0).integers(0, 1000, (16, 16), dtype=np.uint16)
+    shutil.copytree(finished / "encoder", "old", ignore=shutil.ignore_patterns("ssltk.json"))
+    (old, old_bright), (new, new_bright) = (
+        ssltk.embed(x, np.stack([dim, 4 * dim])).features for x in ("old", finished)
+    )
+    np.testing.assert_allclose(old, old_bright, atol=1e-5)
+    assert np.abs(new - new_bright).max() > 0.01
+
+
 def test_each_command_takes_a_tables_columns_and_root(finished, images, command):
     files = sorted(images.glob("val/*/*/*"))
     rows = [f"{file.relative_to(images / 'val').as_posix()},{file.parent.name}" for file in files]

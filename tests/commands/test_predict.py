@@ -132,3 +132,12 @@ def test_aligning_carries_labels_from_one_domain_to_another(pixels):
         for on in (False, True)
     ]
     assert accuracies[0] < 0.6 < 0.9 < accuracies[1]
+
+
+def test_labels_that_the_encoder_trained_on_do_not_count_towards_the_accuracy(train, images, capsys):
+    train("head.name=supervised", "views.count=1", "train.steps=1")
+    assert ssltk.predict("run", images / "train", images / "val").accuracy is None
+    assert ssltk.predict("run", [images / "train", images / "val"], images / "val").accuracy is not None
+    printed = capsys.readouterr().out
+    assert "trained on 96 of the labels" in printed
+    assert "cross-validation on 36 labels" in printed
