@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 FOLDS = 5
 RIDGE, LOGISTIC_PENALTY = 0.5, 0.01
-LABELS_FOR_LOGISTIC = 500
+LABELS_FOR_LOGISTIC, LABELS_FOR_ONE_FOLD = 500, 5000
 ROWS_TO_CALIBRATE = 10_000
 IMPOSSIBLE = -1e4
 """The logit of a class that a fold does not have."""
@@ -61,12 +62,7 @@ def fit_calibrated(features: Tensor, labels: Tensor, classes: int, unseen: Tenso
     )
     features, labels, folds = features[kept], labels[kept], _folds(originals[kept], labels[kept])
 
-    fit = _better_fit(features, labels, classes, folds == 0)
-    logits = torch.full((len(labels), classes), IMPOSSIBLE)
-    for fold in folds.unique():
-        held = folds == fold
-        if len(labels[~held].unique()) > 1:
-            logits[held] = fit(features[~held], labels[~held], classes)(features[held])
+    fit, logits = _cross_validate(features, labels, classes, folds)
     judged = logits.gather(1, labels[:, None])[:, 0] > IMPOSSIBLE / 2
 
     classifier = fit(features, labels, classes)
@@ -86,7 +82,7 @@ def find_originals(features: Tensor) -> Tensor:
     direction = torch.randn(features.shape[1], generator=torch.Generator().manual_seed(0))
     order = (features @ direction).argsort()
     ordered, first = features[order], torch.arange(len(order))
-    tolerance = 1e-3 * ordered.var(0, correction=0).sum().sqrt()
+    tolerance = 1e-4 * ordered.var(0, correction=0).sum().sqrt()
     for lag in range(1, 5):  # Another image may fall between two copies.
         [later] = ((ordered[lag:] - ordered[:-lag]).norm(dim=1) <= tolerance).nonzero(as_tuple=True)
         first[later + lag] = later
@@ -103,19 +99,32 @@ def _folds(originals: Tensor, labels: Tensor) -> Tensor:
     return group_labels.argsort(stable=True).argsort()[groups] % folds
 
 
-def _better_fit(features: Tensor, labels: Tensor, classes: int, held: Tensor) -> Fit:
-    """Logistic regression needs many labels to beat the closed form, and as many to show that it does."""
-    if len(labels) < LABELS_FOR_LOGISTIC or len(labels[~held].unique()) < 2:
-        return _fit_closed_form
+def _cross_validate(features: Tensor, labels: Tensor, classes: int, folds: Tensor) -> tuple[Fit, Tensor]:
+    """The fit to use, and its held-out logits. Another replaces the usual one if McNemar's test finds it better."""
 
-    def right(fit: Fit) -> int:
-        guesses = fit(features[~held], labels[~held], classes)(features[held]).argmax(1)
-        return int((guesses == labels[held]).sum())
+    def held_out(fit: Fit, count: int) -> Tensor:
+        logits = torch.full((len(labels), classes), IMPOSSIBLE)
+        for held in (folds == fold for fold in range(count)):
+            if held.any() and len(labels[~held].unique()) > 1:
+                logits[held] = fit(features[~held], labels[~held], classes)(features[held])
+        return logits
 
-    return max((_fit_closed_form, _fit_logistic), key=right)
+    others: list[Fit] = [partial(_fit_closed_form, shrinkage=0.003)]
+    if len(labels) >= LABELS_FOR_LOGISTIC:
+        others.append(_fit_logistic)
+    count = FOLDS if len(labels) < LABELS_FOR_ONE_FOLD else 1
+    best: Fit = _fit_closed_form
+    logits = held_out(best, count)
+    usual, most = (logits.argmax(1) == labels).int(), 0
+    for fit in others:
+        theirs = held_out(fit, count)
+        changes = (theirs.argmax(1) == labels).int() - usual
+        if changes.sum() > max(2 * math.sqrt(changes.abs().sum()), most):
+            best, logits, most = fit, theirs, int(changes.sum())
+    return best, logits if count == FOLDS else held_out(best, FOLDS)
 
 
-def _fit_closed_form(features: Tensor, labels: Tensor, classes: int) -> Classifier:
+def _fit_closed_form(features: Tensor, labels: Tensor, classes: int, shrinkage: float = 1.0) -> Classifier:
     """The sum of ridge regression and of linear discriminant analysis with shrinkage, whose errors differ.
 
     Every class weighs the same, however few its labels.
@@ -131,11 +140,16 @@ def _fit_closed_form(features: Tensor, labels: Tensor, classes: int) -> Classifi
     mean = means[present].mean(0)
     offsets = (means - mean) * present[:, None]
 
-    ridge = torch.linalg.solve(within + each * offsets.T @ offsets + RIDGE * identity, offsets.T)
+    # Where a few directions hold nearly all the variance, the usual shrinkage would drown the rest.
+    total = within + each * offsets.T @ offsets
+    directions = float(total.trace() ** 2 / total.square().sum().clamp(min=1e-12))
+    shrinkage *= min(max(directions, 1) / 10, 1) ** 2
+
+    ridge = torch.linalg.solve(total + shrinkage * RIDGE * identity, offsets.T)
     ridge_bias = -mean @ ridge
 
-    shrinkage = (1 + 150 / len(x)) * within.diagonal().mean().clamp(min=1e-4)
-    discriminant = torch.linalg.solve(within + shrinkage * identity, means.T)
+    floor = shrinkage * (1 + 150 / len(x)) * within.diagonal().mean().clamp(min=1e-4)
+    discriminant = torch.linalg.solve(within + floor * identity, means.T)
     discriminant_bias = -(means * discriminant.T).sum(1) / 2
 
     weights, bias = torch.zeros_like(ridge), torch.zeros_like(ridge_bias)

@@ -168,7 +168,10 @@ def _compare(content: bytes, deployed: Deployed, batches: list[Tensor]) -> float
         raise UserError(f"onnxruntime cannot run this model ({_reason(error)}). {_INSTEAD}") from None
     largest = 0.0
     for pixels, answer in zip(batches, answers, strict=True):
-        for name, expected, found in zip(deployed.outputs, deployed(pixels), answer, strict=True):
+        wanted = [deployed(pixels)[0]]
+        if deployed.classifier:  # It magnifies the features' rounding, so it is given the features that ONNX found.
+            wanted.append(deployed.classifier(torch.from_numpy(answer[0])).softmax(1))
+        for name, expected, found in zip(deployed.outputs, wanted, answer, strict=True):
             same_shape = expected.shape == found.shape
             difference = float((expected - torch.from_numpy(found)).abs().max()) if same_shape else float("inf")
             if not difference <= TOLERANCE * expected.abs().max():

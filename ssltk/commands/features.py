@@ -19,10 +19,10 @@ from ssltk.commands.opening import Model
 from ssltk.data.records import Record
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
-from ssltk.encoders.framing import frame
+from ssltk.encoders.framing import Framed, frame
 from ssltk.evaluation.extraction import Tap, extract, without_content
 
-LOOKED_UP_AT_ONCE, STORED_AT_ONCE = 32, 4096
+LOOKED_UP_AT_ONCE, STORED_AT_ONCE, SECONDS_BETWEEN_STORES = 32, 16_384, 60
 LARGE_FILE_BYTES, SETTLED_SECONDS = 1 << 16, 3
 
 
@@ -98,7 +98,7 @@ class Embedder:
         model = self.model
         with console.progress("features", total) as advance:
             framed = frame(uncached(), model.encoder, model.context.size, model.bands, unreadable)
-            while (part := extract([model.encoder], islice(framed, STORED_AT_ONCE), [self.tap], quiet=True)).records:
+            while (part := extract([model.encoder], _until_next_store(framed), [self.tap], quiet=True)).records:
                 entries = {}
                 for record, vector in zip(part.records, part.plain(self.tap).numpy(), strict=True):
                     row, content = waiting.pop(record.key), vector.tobytes()
@@ -123,6 +123,15 @@ class Embedder:
             for record, digest in zip(some, digests, strict=True):
                 yield record, digest, vectors.get(self.identity + digest)
         self.cache.put(learned)
+
+
+def _until_next_store(framed: Iterator[Framed]) -> Iterator[Framed]:
+    """An interrupted command loses at most a minute of its work."""
+    deadline = time.monotonic() + SECONDS_BETWEEN_STORES
+    for image in islice(framed, STORED_AT_ONCE):
+        yield image
+        if time.monotonic() > deadline:
+            return
 
 
 def _stamp(record: Record) -> bytes:

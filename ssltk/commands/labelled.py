@@ -62,7 +62,9 @@ def learn(embedder: Embedder, source: Source) -> Learned:
     indices = {name: index for index, name in enumerate(classes)}
     labels = torch.tensor([indices[name] for name in names])
     unseen = torch.from_numpy(~np.isin(as_digests(found.digests), trained_labels.of_models([embedder.model.name])))
-    fitted = fit_calibrated(found.vectors, labels, len(classes), unseen)
+    # Copies of a file get one vector, even where a GPU's rounding or their domains' means would tell them apart.
+    row_of = {digest: row for row, digest in enumerate(found.digests)}
+    fitted = fit_calibrated(found.vectors[[row_of[digest] for digest in found.digests]], labels, len(classes), unseen)
     accuracy = _say_accuracy(fitted, labels, classes, unseen)
     return Learned(fitted.classifier, classes, found, means, accuracy, _doubts(fitted, labels, classes, found.records))
 

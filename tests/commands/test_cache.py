@@ -44,7 +44,8 @@ def photos():
     return Path("photos")
 
 
-def test_every_command_reuses_the_features_even_after_a_move(pixels, photos, computed):
+def test_every_command_reuses_the_features_even_after_a_move(pixels, photos, computed, monkeypatch):
+    monkeypatch.setattr(features, "STORED_AT_ONCE", 5)
     ssltk.predict(pixels, photos, photos)
     assert len(computed()) == 12
     moved = shutil.move(photos, "moved")

@@ -96,3 +96,11 @@ def test_any_numbers_of_labels_give_probabilities(counts, collapsed):
     fitted = fit_calibrated(features, labels, len(counts))
     assert fitted.held_out.isfinite().all()
     assert fitted.classifier(torch.randn(5, 6)).isfinite().all()
+
+
+def test_classes_that_differ_far_less_than_their_domains_do_are_told_apart():
+    labels, domains = torch.arange(400) % 4, torch.arange(400) // 4 % 3
+    spread = torch.randn(3, 32)[domains] + 0.5 * torch.randn(400, 6) @ torch.randn(6, 32)
+    features = 3 + spread + 0.03 * torch.randn(4, 32)[labels] + 0.01 * torch.randn(400, 32)
+    guesses = fit_calibrated(features[:60], labels[:60], 4).classifier(features[60:]).argmax(1)
+    assert (guesses == labels[60:]).float().mean() > 0.9

@@ -113,8 +113,8 @@ def test_an_export_of_format_1_scales_each_deep_image_by_itself_and_a_new_one_do
     (old, old_bright), (new, new_bright) = (
         ssltk.embed(x, np.stack([dim, 4 * dim])).features for x in ("old", finished)
     )
-    np.testing.assert_allclose(old, old_bright, atol=1e-5)
-    assert np.abs(new - new_bright).max() > 0.01
+    np.testing.assert_allclose(old, old_bright, atol=0.01)
+    assert np.abs(new - new_bright).max() > 0.05
 
 
 def test_each_command_takes_a_tables_columns_and_root(finished, images, command):

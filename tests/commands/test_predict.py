@@ -139,5 +139,5 @@ def test_labels_that_the_encoder_trained_on_do_not_count_towards_the_accuracy(tr
     assert ssltk.predict("run", images / "train", images / "val").accuracy is None
     assert ssltk.predict("run", [images / "train", images / "val"], images / "val").accuracy is not None
     printed = capsys.readouterr().out
-    assert "trained on 96 of the labels" in printed
+    assert "trained on 96 of the labels" in printed, printed
     assert "cross-validation on 36 labels" in printed
