@@ -17,6 +17,8 @@ _COMPONENTS_OF_FORMAT_1: dict[tuple[str, str], Table] = {
     ("encoder", "timm"): {"pretrained": False, "whole_patches": False},
     ("head", "simsiam"): {"pairs": [["x1", "x2"], ["x2", "x1"]]},
     ("head", "simclr"): {"views": ["x1", "x2"]},
+    ("constraint", "r2s"): {"literal": True, "alpha": 1.0},
+    ("constraint", "mutual_information"): {"estimator": "jsd", "critic": "mlp", "other_view": False, "weight": 0.01},
 }
 _LAYERWISE = (
     "lars",
