@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -107,6 +108,9 @@ class Measurement:
                 for name, numbers in part["domains"].items():
                     by_domain[name].append((numbers, int(masks[name].sum()) if name in masks else 1))
             scores["domains"] = {name: _weighted_means(parts) for name, parts in sorted(by_domain.items())}
+            # Each domain counts once in this one, which a small fold that lacks a domain would spoil.
+            if across := [part["across_domains"] for part in scores["domains"].values() if "across_domains" in part]:
+                scores["across_domains"] = fmean(across)
         if self.predictions is not None and self.evaluator.needs == "labels":
             scores.setdefault("classes", _by_class(self.images, self.predictions))
         return scores

@@ -73,8 +73,9 @@ class Splits:
             scored = [rows]
         else:
             rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-            strata = self.images.domains if needs == "domains" else self.images.labels
-            rows = rows[strata[rows].argsort(stable=True)]
+            rows = rows[self.images.domains[rows].argsort(stable=True)]
+            if needs != "domains":
+                rows = rows[self.images.labels[rows].argsort(stable=True)]
             if needs in BY_CLASS and len(rows) <= MOST_TO_CROSS_VALIDATE:
                 scored = [rows[fold::FOLDS] for fold in range(FOLDS)]
             else:  # A fifth, down to a tenth of a large set.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ssltk.evaluation.paired import Comparison, compare
-from ssltk.evaluation.results import START, TRAINED, shown, shown_change
+from ssltk.evaluation.results import SHARES, START, TRAINED, shown, shown_change
 from ssltk.evaluation.scoring import Measurement
 from ssltk.evaluators.rankme import effective_rank
 from ssltk.layers import spread
@@ -117,7 +117,8 @@ def _margin(measurement: Measurement, change: Comparison) -> str:
     if change.interval is None:
         return "too few to test"
     low, high = (shown_change(measurement.metric, value) for value in change.interval)
-    return f"a change of {low} to {high}, at 95% confidence"
+    unit = " points" if measurement.metric in SHARES else ""
+    return f"95% interval {low} to {high}{unit}"
 
 
 def _identity(measurement: Measurement) -> str:

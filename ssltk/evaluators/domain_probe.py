@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
-from ssltk.evaluators.probes import accuracy, probe
+from ssltk.evaluators.probes import Probe, accuracy
 
 
 class DomainProbe(Evaluator):
@@ -30,7 +30,7 @@ class DomainProbe(Evaluator):
         if not len(val):
             return {"notes": notes, "domains": {}}
         count = len(train.domain_names)
-        logits, _ = probe(train, val.vectors, lambda x: x.domains, count, self.epochs, _log_likelihood)
+        logits = Probe(train, lambda x: x.domains, count, self.epochs, _log_likelihood).logits(val.vectors)
         scores = val.overall_and_by_domain(lambda mask: {"top1": accuracy(logits[mask], val.domains[mask])})
         chance = val.domains.bincount().max().item() / len(val)
         information = _information(logits, val.domains, train.domains.bincount(minlength=count))

@@ -4,7 +4,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
-from ssltk.evaluators.probes import accuracy, probe
+from ssltk.evaluators.probes import Probe, accuracy
 
 
 class Linear(Evaluator):
@@ -19,8 +19,9 @@ class Linear(Evaluator):
         self.epochs, self.train_copies = epochs, augment
 
     def score(self, train: Features, val: Features) -> Scores:
-        logits, penalty = probe(train, val.vectors, lambda x: x.labels, len(train.class_names), self.epochs, accuracy)
+        probe = Probe(train, lambda x: x.labels, len(train.class_names), self.epochs, accuracy)
+        logits = probe.logits(val.vectors)
         scores = val.overall_and_by_domain(
             lambda mask: {f"top{top}": accuracy(logits[mask], val.labels[mask], top) for top in (1, 5)}
         )
-        return {**scores, "predictions": logits.argmax(1).tolist(), "settings": {"penalty": penalty}}
+        return {**scores, "predictions": logits.argmax(1).tolist(), "settings": {"penalty": probe.penalty}}

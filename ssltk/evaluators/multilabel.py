@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
-from ssltk.evaluators.probes import probe
+from ssltk.evaluators.probes import Probe
 
 
 def average_precision(scores: Tensor, truth: Tensor, eleven_point: bool = False) -> float:
@@ -34,12 +34,14 @@ class Multilabel(Evaluator):
 
     def __init__(self, context: Context, *, epochs: PositiveInt = 10, eleven_point: bool = False) -> None:
         self.epochs, self.eleven_point = epochs, eleven_point
+        self._probe: Probe | None = None
 
     def score(self, train: Features, val: Features) -> Scores:
-        classes, truth = len(train.class_names), _label_sets(val)
-        logits, penalty = probe(train, val.vectors, _label_sets, classes, self.epochs, self._mean_precision)
+        if not self._probe or self._probe.train is not train:  # The verdict scores many parts of `val` by one fit.
+            self._probe = Probe(train, _label_sets, len(train.class_names), self.epochs, self._mean_precision)
+        logits, truth = self._probe.logits(val.vectors), _label_sets(val)
         scores = val.overall_and_by_domain(lambda mask: {"map": self._mean_precision(logits[mask], truth[mask])})
-        return {**scores, "settings": {"penalty": penalty}}
+        return {**scores, "settings": {"penalty": self._probe.penalty}}
 
     def _mean_precision(self, logits: Tensor, truth: Tensor) -> float:
         present = torch.nonzero((truth == 1).any(0))[:, 0]

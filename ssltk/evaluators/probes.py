@@ -24,12 +24,15 @@ Merit = Callable[[Tensor, Tensor], float]
 """From logits and targets. Higher is better."""
 
 
-def probe(
-    train: Features, queries: Tensor, targets: Targets, classes: int, epochs: int, merit: Merit
-) -> tuple[Tensor, float]:
-    """Choose the penalty on a tenth of `train`, fit again on all of it, and return the queries' logits with it."""
-    penalty = _best_penalty(train, targets, classes, epochs, merit)
-    return _fit(train, targets(train), classes, [penalty], epochs)(queries)[0], penalty
+class Probe:
+    """Its penalty is chosen on a tenth of `train`, and then it is fitted again on all of it."""
+
+    def __init__(self, train: Features, targets: Targets, classes: int, epochs: int, merit: Merit) -> None:
+        self.train, self.penalty = train, _best_penalty(train, targets, classes, epochs, merit)
+        self._grid = _fit(train, targets(train), classes, [self.penalty], epochs)
+
+    def logits(self, vectors: Tensor) -> Tensor:
+        return self._grid(vectors)[0]
 
 
 def accuracy(logits: Tensor, labels: Tensor, top: int = 1) -> float:
