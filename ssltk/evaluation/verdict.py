@@ -33,8 +33,9 @@ def judge(by_class: Mapping[str, ByEncoder], vectors: Tensor, start: Tensor | No
     # An encoder that learnt a few classes well has few dimensions left, and is none the worse for it.
     collapsed = is_constant(vectors) or (verdict["outcome"] != "better" and has_lost_its_rank(vectors, start))
     if collapsed:
-        cause = _ranks(vectors, start, centred=True) if by_class and not is_constant(vectors) else None
-        cause = cause or "it gives all images nearly the same features"
+        cause = "it gives all images nearly the same features"
+        if by_class and not is_constant(vectors):
+            cause = _ranks(vectors, start, centred=True)
         verdict |= {"outcome": "collapsed", "summary": f"The encoder has collapsed: {cause}. {verdict['summary']}"}
         verdict["best"] = TRAINED if start is None else START
     elif not by_class:
@@ -53,9 +54,8 @@ def has_lost_its_rank(vectors: Tensor, start: Tensor | None = None) -> bool:
     """Whether the features vary along hardly more than one direction, or along a tenth of those of the start."""
     if min(vectors.shape) < 16:
         return False
-    if _rank(vectors, centred=True) < COLLAPSED_RANK:
-        return True
-    return start is not None and _rank(vectors, centred=True) < COLLAPSED_SHARE * _rank(start, centred=True)
+    rank = _rank(vectors, centred=True)
+    return rank < COLLAPSED_RANK or (start is not None and rank < COLLAPSED_SHARE * _rank(start, centred=True))
 
 
 def _by_scores(by_class: Mapping[str, ByEncoder], notes: list[str]) -> dict[str, Any]:
