@@ -13,6 +13,7 @@ from ssltk import console
 from ssltk.data import decoding, survey
 from ssltk.data.ranges import estimate_ranges
 from ssltk.data.raster import Raster, Unreadable
+from ssltk.data.records import Content
 from ssltk.data.sources import Source
 from ssltk.errors import OptionError, UserError
 from ssltk.recipe import settings
@@ -54,9 +55,9 @@ class Bands:
         if not entries:
             return cls(per_image=True)
         ranges = entries["ranges"] and tuple((float(low), float(high)) for low, high in entries["ranges"])
-        return cls(**entries | {"channels": tuple(entries["channels"]), "ranges": ranges})
+        return replace(cls(**entries), channels=tuple(entries["channels"]), ranges=ranges)
 
-    def load(self, content: decoding.Content, side: int | None = None) -> Pixels:
+    def load(self, content: Content, side: int | None = None) -> Pixels:
         """8-bit RGB or, with ranges, float32 [height, width, channels] from 0 to 1, where one band stays one."""
         image = decoding.read(content, side, self.pages_are_bands, self.alpha_is_band)
         if not self.ranges:

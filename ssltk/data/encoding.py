@@ -12,7 +12,7 @@ from PIL import Image
 
 from ssltk.data import decoding, tiffs
 from ssltk.data.raster import Header, Raster
-from ssltk.data.records import Record
+from ssltk.data.records import Content, Record
 from ssltk.data.sources.folders import suffix_of
 
 Encoded = tuple[str, bytes]
@@ -36,7 +36,7 @@ def encode(record: Record, max_side: int | None) -> Encoded:
     return suffix if suffix in decoding.SUFFIXES else decoding.format_of(content), content
 
 
-def _shrunk(content: decoding.Content, header: Header, max_side: int) -> Encoded:
+def _shrunk(content: Content, header: Header, max_side: int) -> Encoded:
     may_be_band = header.alpha and decoding.is_tiff(content)
     if header.is_picture and not may_be_band and not header.pages_are_bands:
         picture = decoding.decode(content, max_side)

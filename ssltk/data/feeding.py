@@ -76,6 +76,8 @@ def open_feed(
             if not train.steps:
                 source.count_images()
             workers = _workers(device) if data.workers is None else data.workers
+            if not all(part.suits_workers for part in source.parts):
+                workers = 0
             feed = StreamedFeed(source, canvas, balanced, train.seed, skipped, workers, data.shuffle, bands)
     feed.keep_on(device)
     return feed

@@ -107,6 +107,8 @@ def _decode(record: Record, canvas: int, bands: Bands, must_fit: bool) -> _Decod
 def _suits_processes(source: Source, cores: int) -> bool:
     if cores == 1 or not workers.can_fork() or multiprocessing.current_process().daemon:
         return False
+    if not all(part.suits_workers for part in source.parts):
+        return False
     downloaded_twice = len(source.parts) < cores and any("://" in part.location for part in source.parts)
     return not downloaded_twice and source.estimated_count() >= WORTH_PROCESSES
 

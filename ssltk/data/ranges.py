@@ -6,6 +6,8 @@ import numpy as np
 
 TAIL = 0.0005
 """The share of the values at each end that may be clipped."""
+FEWEST_LEVELS = 16
+"""Among fewer distinct values, as in a map of classes, a distant one is no outlier."""
 FULL_SCALES = (1.0, 255.0, 65535.0)
 
 
@@ -33,7 +35,8 @@ def _estimate(values: np.ndarray) -> tuple[float, float]:
 def _without_outliers(values: np.ndarray) -> np.ndarray:
     # Undeclared nodata and saturation are one value, however frequent, that lies far from all the others.
     inner = values[(values > values.min()) & (values < values.max())]
-    if len(inner) and (reach := 4 * np.ptp(inner)):
+    if len(np.unique(inner)) >= FEWEST_LEVELS:
+        reach = 4 * np.ptp(inner)
         values = values[(values >= inner.min() - reach) & (values <= inner.max() + reach)]
     low, high = np.quantile(values, [0.02, 0.98])
     reach = 1000 * (high - low)

@@ -94,7 +94,7 @@ class _Delivery:
     places: dict[str, Place] = field(default_factory=dict)
     read: int = 0
     failures: list[tuple[str, str]] = field(default_factory=list)
-    error: str | None = None
+    error: str = ""
 
     def pin_memory(self) -> "_Delivery":
         return self if self.batch is None else replace(self, batch=self.batch.pin_memory())

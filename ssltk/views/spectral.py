@@ -49,8 +49,8 @@ class Noise(Augmentation):
     def __init__(self, context: Context, *, p: Share = 0.5, sigma: NonNegativeFloat = 0.05) -> None:
         super().__init__()
         self.p, self.sigma = p, sigma
-        # Drawing every value on the host would take longer than the step. Each image reads a fixed table instead, from
-        # its own start and with its own odd stride, so it meets no entry twice before it has met them all.
+        # Drawing every value on the host would take longer than the step. Each row of pixels reads a stretch of a fixed
+        # table instead, and each image draws where its first row starts and how far apart the others lie.
         table = torch.randn(NOISE_VALUES, generator=torch.Generator().manual_seed(0))
         self.register_buffer("table", table, persistent=False)
 
@@ -58,12 +58,13 @@ class Noise(Augmentation):
         applied = coin(self.p, len(batch), generator)
         sigma = uniform(0, self.sigma, len(batch), generator=generator) * applied
         start, stride = torch.randint(NOISE_VALUES, (2, len(batch)), generator=generator)
-        return {"applied": applied, "sigma": sigma, "start": start, "stride": stride | 1}
+        return {"applied": applied, "sigma": sigma, "start": start, "stride": stride}
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        steps = torch.arange(pixels[0].numel(), device=pixels.device)
-        places = (parameters["start"][:, None] + parameters["stride"][:, None] * steps) & (NOISE_VALUES - 1)
-        noise = self.table[places].view(pixels.shape)
+        stretches = self.table.unfold(0, pixels.shape[-1], 1)
+        rows = torch.arange(pixels.shape[1] * pixels.shape[2], device=pixels.device)
+        starts = (parameters["start"][:, None] + parameters["stride"][:, None] * rows) % len(stretches)
+        noise = stretches.index_select(0, starts.flatten()).view(pixels.shape)
         return torch.addcmul(pixels, noise, per_image(parameters["sigma"])).clamp_(0, 1)
 
 

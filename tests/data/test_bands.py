@@ -88,8 +88,8 @@ def test_a_few_wild_values_move_a_range_by_little(seed, offset, scale, wild):
     assert -0.51 < (low - offset) / scale < 0.01 and 0.99 < (high - offset) / scale < 1.51
 
 
-@pytest.mark.parametrize("values", [[], [7] * 9, [0] * 99_999 + [5]])
-def test_an_empty_flat_or_sparse_band_has_a_range_that_holds_it(values):
+@pytest.mark.parametrize("values", [[], [7] * 9, [0] * 99_999 + [5], [0, 1, 2, 3, 15]])
+def test_an_empty_flat_sparse_or_discrete_band_has_a_range_that_holds_it(values):
     [(low, high)] = estimate_ranges([np.array(values)], picture=False)
     assert low < high and all(low <= value <= high for value in set(values))
 

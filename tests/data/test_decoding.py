@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from ssltk.data import decoding
+from ssltk.data import decoding, pictures
 from ssltk.data.decoding import Unreadable, decode
 
 PHOTO = photo()
@@ -120,14 +120,15 @@ def test_running_out_of_memory_skips_one_image(monkeypatch):
     def fail(image):
         raise MemoryError
 
-    monkeypatch.setattr(decoding, "over_white", fail)
+    monkeypatch.setattr(pictures, "over_white", fail)
     with pytest.raises(Unreadable, match="not enough memory"):
         decode(encoded(PHOTO, "BMP"))
 
 
 @pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("P", "GIF"), ("RGB", "TIFF")])
 def test_a_huge_image_is_shrunk_as_it_is_read(mode, format, monkeypatch):
-    monkeypatch.setattr(decoding, "HUGE", 100_000)
+    for module in (decoding, pictures):
+        monkeypatch.setattr(module, "HUGE", 100_000)
     large = photo(640, 480)
     small = decode(encoded(large.convert(mode), format), side=8)
     assert small.width <= 160
