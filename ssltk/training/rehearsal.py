@@ -1,7 +1,7 @@
 """One small step on made-up images, which turns a bad combination into a message before any data is decoded."""
 
 import copy
-import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -126,7 +126,9 @@ def _checked(weighted: Weighted, term: Term, domain_count: int) -> Term:
 
 
 def _package_of(cls: type) -> str:
-    return inspect.getfile(cls) if cls.__module__.startswith("_ssltk_local") else cls.__module__.partition(".")[0]
+    if cls.__module__.startswith("_ssltk_local"):
+        return getattr(sys.modules.get(cls.__module__), "__file__", "a plugin file")
+    return cls.__module__.partition(".")[0]
 
 
 def _is_lazy(value: object) -> bool:
