@@ -3,9 +3,12 @@
 import json
 import os
 import signal
+import time
+from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,10 +16,11 @@ from accelerate import debug_launcher
 from collection import PRELAX, metrics_of, numbers_in, same_weights, write_numbered_shards
 from safetensors.torch import load_file
 
-from ssltk import UserError
+from ssltk import UserError, distributed
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import open_source
 from ssltk.data.streamed import StreamedFeed
+from ssltk.devices import moved
 from ssltk.errors import Interrupted
 from ssltk.testing.processes import in_two_processes
 from ssltk.training.precision import accelerating
@@ -99,3 +103,19 @@ def test_cpu_processes_that_accelerate_itself_joins_have_one_main_process(monkey
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     debug_launcher(join)
     assert [Path(f"rank-{rank}").read_text() for rank in (0, 1)] == ["(2, True, '2')", "(2, False, '2')"]
+
+
+def test_the_others_wait_for_the_main_process_beyond_the_usual_timeout():
+    def slowly():
+        torch.distributed.barrier()
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.05))
+        return distributed.on_main(lambda: time.sleep(0.3) or "counted")
+
+    assert in_two_processes(slowly) == ["counted"] * 2
+
+
+@pytest.mark.parametrize(("device", "waits"), [("cuda", False), ("mps", True)])
+def test_only_a_copy_to_cuda_is_not_waited_for(device, waits):
+    tensor = Mock()
+    moved(tensor, torch.device(device))
+    assert tensor.to.call_args.kwargs == {"non_blocking": not waits}
