@@ -1,11 +1,14 @@
 """Which parts of a pretrained model train, and how fast."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ssltk.contracts.context import no_such_layer
+from ssltk.contracts.context import Context, no_such_layer
 from ssltk.errors import UserError
+from ssltk.made_up import made_up_batch
 
 
 def freeze_through(model: nn.Module, stages: Sequence[str], last: bool | float | str) -> None:
@@ -35,3 +38,33 @@ def stages_above(model: nn.Module, stages: Sequence[str]) -> dict[nn.Parameter, 
             current = name
         found |= dict.fromkeys(module.parameters(recurse=False), max(above, 0))
     return found
+
+
+@torch.no_grad()
+def last_frozen_stage(encoder: Any, context: Context) -> str | None:
+    """The last stage that training cannot change, if `run_after` can carry on from there. In eval mode."""
+    stages = encoder.reader.stages if hasattr(encoder, "reader") else []
+    if not stages:
+        return None
+    above = stages_above(encoder.model, stages)
+    trained = 1 + max((count for parameter, count in above.items() if parameter.requires_grad), default=0)
+    if trained >= len(stages):
+        return None
+    stage = stages[-1 - trained]
+    layers = encoder(made_up_batch(1, context.size, 0, channels=context.channels).pixels / 255)
+    try:
+        same = torch.allclose(run_after(encoder, stage, layers[stage]), layers["features"], rtol=1e-4, atol=1e-6)
+    except Exception:  # Its stages take further arguments, or are not simply called in turn.
+        return None
+    return stage if same else None
+
+
+def run_after(encoder: Any, stage: str, output: Tensor) -> Tensor:
+    """From a stage's output to the features, for a model whose stages, last norm and head follow each other."""
+    model, stages = encoder.model, encoder.reader.stages
+    for name in stages[stages.index(stage) + 1 :]:
+        output = model.get_submodule(name)(output)
+    for name in ("norm", "norm_pre"):
+        if hasattr(model, name):
+            return model.forward_head(getattr(model, name)(output))
+    return model.forward_head(output)
