@@ -1,6 +1,8 @@
-"""Fold BatchNorm into the convolution before it, which saves inference a pass over every feature map."""
+"""For inference: BatchNorm is folded into the convolution before it, and linear layers use oneDNN."""
 
 import copy
+import platform
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -27,6 +29,10 @@ def folded(encoder: Encoder, like: Tensor) -> Encoder:
     for (conv, _, made), (norm, taken, _) in pairwise(calls):
         if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d) and taken is made:
             _fold(conv, norm)
+    if like.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64"):
+        for layer in fast.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = partial(_linear_by_onednn, layer)  # type: ignore[method-assign]
     same = all((x - expected[name]).norm() <= 1e-4 * expected[name].norm() for name, x in fast(pixels).items())
     return fast if same else encoder
 
@@ -36,3 +42,10 @@ def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
         statistics = norm.running_mean, norm.running_var, norm.eps
         conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics, norm.weight, norm.bias)
         norm.forward = nn.Identity().forward  # type: ignore[method-assign]  # The module stays, and so does its tap.
+
+
+def _linear_by_onednn(layer: nn.Linear, x: Tensor) -> Tensor:
+    """torch gives float32 to MKL, which runs at half of oneDNN's speed on AMD's processors."""
+    if x.dtype != torch.float32 or torch.is_grad_enabled():
+        return nn.Linear.forward(layer, x)
+    return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")

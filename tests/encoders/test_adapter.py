@@ -139,3 +139,12 @@ def test_batch_norm_is_folded_for_inference_unless_a_layer_would_change(layers, 
     fast = folded(encoder.eval(), pixels)
     assert (fast.model.conv1.bias is not None, encoder.model.conv1.bias) == (folds, None)
     torch.testing.assert_close(fast(pixels), encoder(pixels), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model", ["test_vit", "test_convnext"])
+def test_the_copy_for_inference_gives_the_same_layers_for_any_batch(model):
+    encoder, pixels = build(model=model).eval(), torch.rand(5, 3, 32, 32)
+    fast = folded(encoder, pixels)
+    assert fast is not encoder
+    with torch.no_grad():
+        torch.testing.assert_close(fast(pixels), encoder(pixels), atol=1e-5, rtol=1e-4)
