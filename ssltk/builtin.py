@@ -1,7 +1,7 @@
 """The built-in components, registered through the same hooks as any plugin's."""
 
+from ssltk.constraints import anchor, koleo, sigreg
 from ssltk.constraints import distill as distill_constraint
-from ssltk.constraints import koleo, sigreg
 from ssltk.constraints import supervised as supervised_constraint
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, svm
@@ -81,6 +81,7 @@ def ssltk_heads() -> dict[str, type]:
 @hookimpl
 def ssltk_constraints() -> dict[str, type]:
     return {
+        "anchor": anchor.Anchor,
         "distill": distill_constraint.Distill,
         "supervised": supervised_constraint.Supervised,
         "koleo": koleo.KoLeo,
