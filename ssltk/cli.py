@@ -48,7 +48,10 @@ def train(
     recipe: Annotated[str, typer.Argument(help="A TOML file, or a shipped recipe's name such as byol_prelax.")],
     overrides: Overrides = None,
 ) -> None:
-    """Train, evaluate and export an encoder. The same command resumes."""
+    """Train, evaluate and export an encoder.
+
+    To begin: ssltk train adapt data.train=FOLDER. The same command resumes.
+    """
     with _importing():
         from ssltk import train
     train(recipe, overrides or ())
@@ -84,7 +87,10 @@ def pack(
 
 @app.command("eval")
 def evaluate(model: Model, overrides: Overrides = None) -> None:
-    """Score an encoder, on its own data or on data.train=... and data.val=..."""
+    """Score an encoder, on its own images or on others.
+
+    Name others with data.train=PATH and data.val=PATH.
+    """
     with _importing():
         from ssltk.commands.eval import evaluate
     evaluate(model, overrides or ())
@@ -114,7 +120,7 @@ def neighbours(
     layer: Layer = "features",
     settings: Settings = None,
 ) -> None:
-    """Find the images nearest to each query, as a table and a contact sheet."""
+    """List and draw the images nearest to each query."""
     with _importing():
         from ssltk.commands.neighbours import neighbours
     neighbours(model, source, queries, k, sheet or True, layer=layer, overrides=settings or ())
@@ -129,7 +135,10 @@ def predict(
     layer: Layer = "features",
     settings: Settings = None,
 ) -> None:
-    """Label every image from a few labelled ones, and list the labels to check."""
+    """Label every image, from a few that have labels.
+
+    Beside OUT.csv it lists the given labels that it doubts, and the images to label next.
+    """
     with _importing():
         from ssltk.commands.predict import predict
     predict(model, labelled, source, out, layer=layer, overrides=settings or ())
@@ -157,7 +166,10 @@ def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders.")],
     page: Annotated[Path, typer.Option(help="Where the page goes.")] = Path("comparison.html"),
 ) -> None:
-    """Set runs side by side: mean and spread over seeds, and the options that differ."""
+    """Set runs side by side, with the options that differ.
+
+    Runs that differ only in their seed become one column, with a mean and a spread.
+    """
     from ssltk.commands.compare import compare
 
     compare(runs, page)
@@ -169,7 +181,7 @@ def plugins(
     file: Annotated[list[Path] | None, typer.Option(help="A local plugin file to include.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference page.")] = False,
 ) -> None:
-    """List the components by hook point, with their packages and options."""
+    """List the components, with their packages and options."""
     with _importing():
         from ssltk.commands.plugins import describe
     print(describe(name, file or (), markdown))

@@ -150,4 +150,5 @@ def _write(
     count = f"{len(learned.doubted):,} of {len(learned.images.records):,}"
     console.say("wrote", f"{doubted.file}: {count} given labels to check, the most doubtful first")
     to_label.write(map(line, next_rows), packed)
-    console.say("wrote", f"{to_label.file}: {len(next_rows):,} images to label next, the most useful first")
+    advice = f"{len(next_rows):,} images to label next, the most useful first" if next_rows else "all have labels"
+    console.say("wrote", f"{to_label.file}: {advice}")
