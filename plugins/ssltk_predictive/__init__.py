@@ -1,5 +1,7 @@
 """Prelax's predictive losses (Wang et al., NeurIPS 2021): a residual has to say what the augmentation did."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
@@ -8,29 +10,39 @@ from torch import Tensor
 import ssltk
 
 TURNS = "quarter_turn.turns"
+Space = Literal["features", "projection"]
+"""Where a residual is taken. The slides take it between projections, which the head is at once pulling together."""
 
 
 class AugmentationPL(ssltk.Constraint):
-    """From r12 = z1 - z2, predict the parameters that x1's augmentations declare.
+    """From the residual of x1 less x2, predict how the parameters that their augmentations declare differ.
 
-    A discrete one costs its cross-entropy, and a continuous one its squared error.
-    With `difference`, it predicts how x1's differ from x2's.
+    A discrete one costs its cross-entropy, and a continuous one its squared error. The slides' form is
+    `space` = "projection", for r12 = z1 - z2, with `difference` = false, which predicts x1's own parameters.
     """
 
-    default_weight = 0.1
+    default_weight = 0.03
     replayable = True
 
-    def __init__(self, context: ssltk.Context, *, hidden_dim: PositiveInt = 512, difference: bool = False) -> None:
+    def __init__(
+        self,
+        context: ssltk.Context,
+        *,
+        hidden_dim: PositiveInt = 512,
+        space: Space = "features",
+        difference: bool = True,
+    ) -> None:
         super().__init__()
         other = context.layout("x2")
         self.layout = {name: kind for name, kind in context.layout("x1").items() if not difference or name in other}
         if not self.layout:
             raise ssltk.UserError("has nothing to predict. Add an augmentation such as crop, or remove the term.")
-        self.sizes, self.difference = [kind.size for kind in self.layout.values()], difference
-        self.network = ssltk.mlp([context.projection_dim, hidden_dim, sum(self.sizes)])
+        self.sizes = [kind.size for kind in self.layout.values()]
+        self.space, self.difference = space, difference
+        self.network = ssltk.mlp([_width(context, space), hidden_dim, sum(self.sizes)])
 
     def forward(self, step: ssltk.Step) -> ssltk.Term:
-        outputs = step.run(self.network, step.projection("x1") - step.projection("x2")).split(self.sizes, dim=1)
+        outputs = step.run(self.network, _residual(step, self.space, "x1", "x2")).split(self.sizes, dim=1)
         losses = {}
         for (name, kind), output in zip(self.layout.items(), outputs, strict=True):
             answer = step.views["x1"].parameters[name]
@@ -44,28 +56,39 @@ class AugmentationPL(ssltk.Constraint):
 
 
 class RotationPL(ssltk.Constraint):
-    """From r31 = z3 - z1, predict the turn that made x3 from x1. It needs views.rotated = true."""
+    """From the residual of x3 less x1, predict the turn that made x3 from x1. It needs views.rotated = true.
 
-    default_weight = 0.1
+    The slides' form is `space` = "projection", for r31 = z3 - z1.
+    """
+
+    default_weight = 0.3
     replayable = True
 
-    def __init__(self, context: ssltk.Context, *, hidden_dim: PositiveInt = 512) -> None:
+    def __init__(self, context: ssltk.Context, *, hidden_dim: PositiveInt = 512, space: Space = "features") -> None:
         super().__init__()
         if TURNS not in context.layout("x3"):
             raise ssltk.UserError("needs x3 to be a turned x1. Set views.rotated = true, or remove the term.")
-        self.network = ssltk.mlp([context.projection_dim, hidden_dim, 4])
+        self.space = space
+        self.network = ssltk.mlp([_width(context, space), hidden_dim, 4])
 
     def forward(self, step: ssltk.Step) -> ssltk.Term:
-        residual, turns = _rotation_residual(step)
-        logits = step.run(self.network, residual)
+        logits = step.run(self.network, _residual(step, self.space, "x3", "x1"))
+        turns = step.views["x3"].parameters[TURNS]
         return ssltk.Term(F.cross_entropy(logits, turns), logs={"accuracy": (logits.argmax(1) == turns).float().mean()})
 
     def scatter(self, step: ssltk.Step) -> ssltk.Scatter:
-        return ssltk.Scatter("Residuals z3 - z1, by rotation", *_rotation_residual(step), ("0°", "90°", "180°", "270°"))
+        residual, turns = _residual(step, self.space, "x3", "x1"), step.views["x3"].parameters[TURNS]
+        return ssltk.Scatter("Residuals of x3 less x1, by rotation", residual, turns, ("0°", "90°", "180°", "270°"))
 
 
-def _rotation_residual(step: ssltk.Step) -> tuple[Tensor, Tensor]:
-    return step.projection("x3") - step.projection("x1"), step.views["x3"].parameters[TURNS]
+def _residual(step: ssltk.Step, space: Space, view: str, other: str) -> Tensor:
+    if space == "features":
+        return step.features(view) - step.features(other)
+    return step.projection(view) - step.projection(other)
+
+
+def _width(context: ssltk.Context, space: Space) -> int:
+    return context.feature_dim if space == "features" else context.projection_dim
 
 
 @ssltk.hookimpl

@@ -15,6 +15,7 @@ class R2S(ssltk.Constraint):
     G(r12) is a constant. `literal` gives the slides' formula, which has neither guard. `reverse` uses r21 instead.
     """
 
+    default_weight = 0.1
     replayable = True
 
     def __init__(
@@ -43,6 +44,7 @@ class R3S(ssltk.Constraint):
     r31 holds nothing of x2, so this is the slides' formula as it stands.
     """
 
+    default_weight = 0.1
     replayable = True
 
     def __init__(self, context: ssltk.Context, *, alpha: NonNegativeFloat = 1.0) -> None:

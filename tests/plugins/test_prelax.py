@@ -58,8 +58,8 @@ def test_alpha_zero_without_pl_is_the_base_method_in_loss_and_gradients(name):
         return loss, {key: x.grad for key, x in method.objective.named_parameters() if x.grad is not None}
 
     base = outcome({}, {})
-    torch.testing.assert_close(outcome({"pairs": [["x2", "x1"]]}, {"r2s": {"alpha": 0}}), base)
-    assert not outcome({"pairs": [["x2", "x1"]]}, {"r2s": {"alpha": 1}})[0].allclose(base[0])
+    torch.testing.assert_close(outcome({"pairs": [["x2", "x1"]]}, {"r2s": {"alpha": 0, "weight": 1}}), base)
+    assert not outcome({"pairs": [["x2", "x1"]]}, {"r2s": {"alpha": 1, "weight": 1}})[0].allclose(base[0])
 
 
 def answering(constraint, outputs):
@@ -76,13 +76,24 @@ def test_pl_predicts_whatever_the_augmentations_declare(difference, expected):
     step = worked_step()
     for view, amount in (("x1", [1.0, 2.0]), ("x2", [1.0, 1.0])):
         step.views[view] = ssltk.View(None, {"mine.amount": torch.tensor([amount]), "mine.on": torch.tensor([1])})
-    constraint = answering(AugmentationPL(context, difference=difference), [0.0, 0.0, 0.0, math.log(3)])
+    constraint = answering(
+        AugmentationPL(context, space="projection", difference=difference), [0.0, 0.0, 0.0, math.log(3)]
+    )
     assert constraint(step).loss.item() == pytest.approx(expected)
 
 
 def test_rotation_pl_classifies_z3_minus_z1():
     context = ssltk.Context(views={"x3": 8}, layouts={"x3": {"quarter_turn.turns": None}}, head_projection_dim=2)
-    constraint, step = answering(RotationPL(context), [0.0] * 4), worked_step()
+    constraint, step = answering(RotationPL(context, space="projection"), [0.0] * 4), worked_step()
     constraint.network.weight.data[:2] = torch.eye(2)  # The logits are (2, 4, 0, 0).
     step.views["x3"] = ssltk.View(None, {"quarter_turn.turns": torch.tensor([1])})
     assert constraint(step).loss.item() == pytest.approx(math.log(math.e**2 + math.e**4 + 2) - 4)
+
+
+def test_by_default_the_residual_is_between_features_and_needs_no_projector():
+    context = ssltk.Context(views={"x3": 8}, layouts={"x3": {"quarter_turn.turns": None}}, layers={"features": (2,)})
+    constraint = answering(RotationPL(context), [0.0] * 4)
+    constraint.network.weight.data[:2] = torch.eye(2)  # The logits are (1, -1, 0, 0).
+    views = {"x3": ssltk.View(None, {"quarter_turn.turns": torch.tensor([0])})}
+    step = given_step(views=views, features={"x1": torch.tensor([[1.0, 2]]), "x3": torch.tensor([[2.0, 1]])})
+    assert constraint(step).loss.item() == pytest.approx(math.log(math.e + 1 / math.e + 2) - 1)
