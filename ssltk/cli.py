@@ -202,7 +202,7 @@ class _WithoutSecrets:
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        with redirect_stderr(_WithoutSecrets(sys.stderr)):  # type: ignore[type-var]
+        with redirect_stderr(_WithoutSecrets(sys.stderr)):
             app(arguments, prog_name="ssltk")
     except UserError as error:
         from ssltk.console import printable

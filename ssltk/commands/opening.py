@@ -29,7 +29,7 @@ from ssltk.runs import RunFolder
 ModelName = str | os.PathLike[str] | nn.Module
 CHANGEABLE = ("data", "evaluation", "evaluators", "encoder.layers", "views.size", "train.threads", "plugins", "output")
 USUAL_EVALUATORS: Table = {"knn": {}, "linear": {}, "rankme": {}}
-_OF_ONE_SET = ("layout", "columns", "root", "minus_one")
+_OF_ONE_SET = ("layout", "columns", "root", "minus_one", "literal")
 
 
 @dataclass

@@ -85,7 +85,8 @@ def worth_labelling(found: Embedded, margins: Tensor, labelled: Embedded) -> lis
 
     This is greedy facility location, in which an image counts by one less the margin of its likeliest class.
     """
-    seen, rows = set(labelled.digests), []
+    seen = set(labelled.digests)
+    rows: list[int] = []
     for row in margins.argsort(stable=True).tolist():
         if found.digests[row] not in seen and len(rows) < CANDIDATES:
             seen.add(found.digests[row])
