@@ -36,7 +36,7 @@ def replacing(path: Path, ours: Ours | None = None) -> Iterator[Path]:
 def check_writable(path: Path, ours: Ours | None = None) -> None:
     """Fail before a long job, not after it."""
     _refuse_others(path, ours)
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"cannot write {path}: {folder} is not a writable folder.")
 

@@ -17,7 +17,10 @@ _COMPONENTS_OF_FORMAT_1: dict[tuple[str, str], Table] = {
     ("encoder", "timm"): {"pretrained": False, "whole_patches": False},
     ("head", "simsiam"): {"pairs": [["x1", "x2"], ["x2", "x1"]]},
     ("head", "simclr"): {"views": ["x1", "x2"]},
-    ("constraint", "r2s"): {"literal": True, "alpha": 1.0},
+    ("constraint", "r2s"): {"literal": True, "alpha": 1.0, "weight": 1.0},
+    ("constraint", "r3s"): {"weight": 1.0},
+    ("constraint", "augmentation_pl"): {"space": "projection", "difference": False, "weight": 0.1},
+    ("constraint", "rotation_pl"): {"space": "projection", "weight": 0.1},
     ("constraint", "mutual_information"): {"estimator": "jsd", "critic": "mlp", "other_view": False, "weight": 0.01},
 }
 _LAYERWISE = (

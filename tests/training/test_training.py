@@ -24,7 +24,8 @@ def test_a_run_fills_its_folder(train, capsys):
     lines = metrics_of("run")
     assert [line["step"] for line in lines] == [2, 4]
     for line in lines:
-        terms = line["byol"] + line["r2s"] + line["r3s"] + 0.1 * (line["augmentation_pl"] + line["rotation_pl"])
+        terms = line["byol"] + 0.1 * (line["r2s"] + line["r3s"]) + 0.03 * line["augmentation_pl"]
+        terms += 0.3 * line["rotation_pl"]
         assert line["loss"] == pytest.approx(terms, rel=1e-5)
         assert line["images_per_second"] > 0
     printed = capsys.readouterr().out
