@@ -14,7 +14,7 @@ import ssltk
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.folding import folded
 from ssltk.encoders.measuring import measure_layers
-from ssltk.training.placement import synchronise_batch_norm
+from ssltk.patches import synchronise_batch_norm
 
 FAMILIES = {
     "resnet": "test_resnet",

@@ -1,15 +1,19 @@
 """Which parts of a pretrained model train, how fast, and the whitening that ends it."""
 
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torchvision.transforms import Normalize
 
 import ssltk
+from ssltk.constraints.anchor import Anchor
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.export import export
 from ssltk.encoders.loading import load_encoder
@@ -93,3 +97,49 @@ def test_a_module_with_no_place_for_the_whitening_is_exported_as_it_is(capsys):
     encoder = TimmEncoder(CONTEXT, model=torch.nn.Conv2d(3, 4, 3), whiten=True)
     assert encoder.finished([torch.rand(4, 3, 32, 32)]) is encoder
     assert "Conv2d has no place for a last linear layer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "freeze", "shared"),
+    [
+        ("test_vit", 0.8, "blocks.4"),
+        ("test_resnet", True, "layer2"),
+        ("test_convnext", 0.8, "stages.2"),
+        ("test_efficientnet", 0.8, None),
+        ("test_vit", False, None),
+    ],
+)
+def test_the_anchor_measures_the_drift_from_the_start_and_shares_its_frozen_stages(model, freeze, shared):
+    encoder = TimmEncoder(CONTEXT, model=model, freeze=freeze, freeze_norm=True)
+    anchor = Anchor(replace(CONTEXT, encoder=encoder), views=("x1",))
+    pixels, calls = torch.rand(4, 3, 32, 32), []
+    before = encoder(pixels)["features"].detach()
+    for parameter in encoder.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    layers = encoder(pixels)
+    next(anchor.start.module.model.children()).register_forward_hook(lambda *_: calls.append(1))
+    step = SimpleNamespace(
+        views={"x1": ssltk.View(pixels)},
+        features=lambda view, layer="features": layers[layer],
+        run=lambda function, *inputs: function(*inputs),
+    )
+    expected = (2 - 2 * torch.cosine_similarity(layers["features"], before)).mean()
+    torch.testing.assert_close(anchor(step), expected)
+    assert expected > 0.01
+    assert (anchor.shared, bool(calls)) == (shared, shared is None)
+
+
+def test_adapt_trains_the_top_of_any_download_and_exports_it_whitened_at_its_own_size(images):
+    published = timm.create_model("test_vit", img_size=128, num_classes=0)
+    timm.models._hub.save_for_hf(published, "published", safe_serialization=True, data_config={"img_size": 128})
+    overrides = {"data.train": images / "val", "encoder.model": "published", "output": "run"}
+    results = ssltk.train("adapt", overrides | {"train.batch_size": 18, "evaluation.report": False})
+    before, after = published.state_dict(), load_file("run/encoder/model.safetensors")
+    changed = {
+        name.rsplit(".", 1)[0][:8] for name in after if name not in before or not after[name].equal(before[name])
+    }
+    assert changed == {"blocks.4", "blocks.5", "norm", "head"}
+    assert results["run"]["size"] == results["verdict"]["start"]["size"] == 128
+    features = torch.from_numpy(ssltk.embed("run", images / "val").features)
+    assert features.mean(0).norm() < 0.2 * features.std(0).norm()
