@@ -76,7 +76,7 @@ class TimmEncoder(Encoder):
         if whole_patches and (patch := patch_side(self.model)):
             for name, side in context.views.items():
                 check_divides(patch, side, f"the view {name} has")
-            check_divides(patch, self.size, "it is scored at")
+            check_divides(patch, self.size, "encoder.size is" if size else "views.size is")
         self._explore(context.views, checkpointing)
 
         freeze = self.pretrained if freeze is None else freeze

@@ -144,7 +144,8 @@ def export_folder(name: str) -> Path | None:
         return run.encoder
     if os.path.isfile(path / "config.json") or os.path.isfile(path / "model.safetensors"):
         return path
-    if name.startswith(LOCAL) or path.is_absolute() or (":" not in name and len(path.parts) > 1):
+    is_path = path.is_absolute() or (":" not in name and len(path.parts) > 1)
+    if name.startswith(LOCAL) or is_path or (os.path.isdir(path) and not is_model(name)):
         hint = f" {_timms_name(name)}" if _FACEBOOK_DINOV2.fullmatch(name) else ""
         raise UserError(
             f"{path} is no run folder. Give a run folder, its encoder/ folder, or a timm model's name.{hint}"
@@ -190,14 +191,15 @@ def _explained(name: str, args: dict[str, Any]) -> Iterator[None]:
         raise UserError(f"timm cannot build {name} with the args {args}: {error}") from None
     except Exception as error:  # The hub's client has its own family of errors, as has each format of weights.
         first_line = str(error).strip().partition("\n")[0]
-        message = f"cannot load {name} ({type(error).__name__}: {first_line})."
         if "state_dict" in first_line:
-            message += (
-                " Its weights do not fit the model: remove the args that change a shape, or set pretrained = false."
-            )
-        elif not name.startswith(LOCAL):
-            message += (
-                " Check the name and the connection to huggingface.co. With no network, download the model's folder "
-                "elsewhere (hf download timm/NAME --local-dir FOLDER), and give FOLDER as the model."
-            )
-        raise UserError(message) from None
+            raise UserError(
+                f"the weights of {name} do not fit the model at this size and with these args. "
+                "Remove what changes a layer's shape, or set pretrained = false."
+            ) from None
+        if name.startswith(LOCAL):
+            raise UserError(f"cannot load {name} ({type(error).__name__}: {first_line}).") from None
+        repository = name.partition(":")[2] or getattr(get_pretrained_cfg(name), "hf_hub_id", None) or f"timm/{name}"
+        raise UserError(
+            f"cannot load {name} ({type(error).__name__}). Check the name and the connection to huggingface.co. "
+            f"With no network, run `hf download {repository} --local-dir DIR` elsewhere, and give DIR as the model."
+        ) from None

@@ -114,7 +114,7 @@ def test_a_mask_that_cannot_be_applied_is_explained(options, side, patches, keep
     [
         ({"x1": 72}, {"model": "test_vit"}, "x1 has 72 px.*last 8 rows and columns. Choose a size of 64 or 80"),
         ({"x1": 64, "local1": 24}, {"model": "test_vit"}, "local1 has 24 px.*16 or 32"),
-        ({"x1": 64}, {"model": "test_vit", "size": 70}, "scored at 70 px"),
+        ({"x1": 64}, {"model": "test_vit", "size": 70}, "encoder.size is 70 px"),
         ({"x1": 66}, SWIN, "patches of 4 px"),
         ({"x1": 64, "local1": 32}, LEVIT, "levit_128s cannot take the view local1, of 32 px.*give all views that size"),
     ],

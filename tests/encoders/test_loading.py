@@ -62,10 +62,14 @@ def test_a_tag_or_a_hub_name_is_loaded_unless_the_recipe_says_otherwise(monkeypa
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("test_vit.r160_in1k", "cannot load test_vit.r160_in1k.*With no network, download"),
+        (
+            "test_vit.r160_in1k",
+            "cannot load test_vit.r160_in1k.*With no network, run `hf download timm/test_vit.r160_in1k",
+        ),
         ("hf-hub:facebook/dinov2-small", "not in timm's format.*vit_small_patch14_dinov2.lvd142m"),
         ("facebook/dinov2-with-registers-base", "vit_base_patch14_reg4_dinov2.lvd142m"),
         ("hf-hub:google/vit-base-patch16-224", "not in timm's format. Look for timm's copy"),
+        (".", "is no run folder"),
         ("local-dir:absent", "absent is no run folder"),
         ("https://example.org/weights.pth", "is no model's name"),
     ],
