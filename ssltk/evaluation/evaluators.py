@@ -94,11 +94,11 @@ class Evaluators:
 
 
 def _for_domains(recipe: Recipe) -> Iterator[tuple[str, Choice[Readout]]]:
-    """What a set with domains gets without asking, unless the recipe has no evaluators at all."""
+    """What a set with domains gets without asking, unless the recipe sets it to false or has no evaluators."""
     chosen = [choice.cls for choice in recipe.evaluators.values()]
     for name, cls in FOR_DOMAINS.items():
-        if chosen and cls not in chosen and name not in recipe.evaluators:
-            key = f"evaluators.{name}"
+        key = f"evaluators.{name}"
+        if chosen and cls not in chosen and name not in recipe.evaluators and key not in recipe.draft.origins:
             yield name, Choice(key, name, cls, validate({}, key, cls)[0], Readout())
 
 

@@ -184,6 +184,7 @@ def test_a_set_with_domains_is_scored_across_them_unasked(finished, images):
     across = [part["across_domains"] for part in results["knn"]["domains"].values()]
     assert results["knn"]["across_domains"] == pytest.approx(np.mean(across))
     assert {"top1", "chance", "information"} <= results["domain_probe"].keys()
+    assert "domain_probe" not in ssltk.evaluate(finished, ["evaluators.domain_probe=false"])
 
 
 def test_aligning_stores_each_domains_mean_and_scores_what_embed_gives(train, images):
