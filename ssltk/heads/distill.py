@@ -17,6 +17,7 @@ from ssltk.devices import may_read
 from ssltk.errors import UserError
 from ssltk.heads.siamese import ViewNames, chosen_views
 from ssltk.layers import Frozen, cosine_distance
+from ssltk.recipe.options import Share
 
 Channels = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
 IMAGES_AT_ONCE_ON_A_CPU = 8
@@ -60,6 +61,14 @@ def _shown_channels(name: str, takes: int, has: int, chosen: Sequence[int] | Non
     return chosen
 
 
+def whitened(features: Tensor, share: float) -> Tensor:
+    """Centred unit features, with each singular value raised to 1 - share, so that the weak directions count too."""
+    unit = F.normalize(features - features.mean(0)).cpu()  # Not every device has an SVD.
+    left, values, right = torch.linalg.svd(unit.double(), full_matrices=False)
+    scales = torch.where(values > 1e-4 * values[0], values ** (1 - share), 0)  # What is below that is rounding.
+    return (left * scales @ right).to(features)
+
+
 class Distillation(Criterion):
     """D(a linear map of the student's features, the teacher's features less their mean)."""
 
@@ -73,12 +82,14 @@ class Distillation(Criterion):
         size: PositiveInt | None = None,
         channels: Channels | None = None,
         once: bool = True,
+        whiten: Share = 0.5,
         views: ViewNames = ("x1",),
     ) -> None:
         super().__init__()
         self.teacher = Teacher(context, teacher, size, channels)
         self.translator = nn.Linear(context.feature_dim, self.teacher.feature_dim)
         self.once, self.views, self.images = once, chosen_views(context, views), context.images
+        self.whiten = whiten
         self.register_buffer("targets", None, persistent=False)
 
     def prepare(self, batches: Iterable[Batch]) -> None:
@@ -89,8 +100,7 @@ class Distillation(Criterion):
             for batch in batches:
                 parts.append(self.teacher(to_floats(batch.pixels)).float())
                 advance(len(batch))
-        self.targets = torch.cat(parts)
-        self.targets -= self.targets.mean(0)
+        self.targets = whitened(torch.cat(parts), self.whiten)
 
     def forward(self, step: Step) -> Tensor:
         losses = [cosine_distance(self.translator(step.features(x)), self._target(step, x)).mean() for x in self.views]
@@ -106,8 +116,9 @@ class Distillation(Criterion):
 class Distill(Distillation, Head):
     """Match the features of a frozen `teacher`: a timm model, a run or an export, which sees images of side `size`.
 
-    If the set is cached, the teacher sees each whole image `once`. Otherwise it sees the student's `views` at each
-    step. `channels` lists the bands that it is shown, where it was trained on others than the set has.
+    If the set is cached, the teacher sees each whole image `once`, and its features are whitened by the share `whiten`.
+    Otherwise it sees the student's `views` at each step. `channels` lists the bands that it is shown, where it was
+    trained on others than the set has.
     """
 
     replayable = True

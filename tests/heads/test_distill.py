@@ -13,7 +13,7 @@ from ssltk import Batch, Context, UserError, View
 from ssltk.constraints.supervised import Supervised
 from ssltk.contracts.context import Names
 from ssltk.encoders.loading import load_encoder
-from ssltk.heads.distill import Distill, Teacher
+from ssltk.heads.distill import Distill, Teacher, whitened
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_with_a_stream_the_teacher_sees_the_students_view_at_its_own_size(vit, c
 
 
 def test_with_a_cached_set_each_image_gets_the_features_of_its_whole_canvas(vit, context):
-    head, canvases = Distill(context), torch.randint(256, (20, 3, 24, 24), dtype=torch.uint8)
+    head, canvases = Distill(context, whiten=0), torch.randint(256, (20, 3, 24, 24), dtype=torch.uint8)
     head.prepare(map(Batch.of, canvases.split(15)))
     teacher, student = features_of(vit, canvases / 255), torch.randn(3, 6, requires_grad=True)
     step = given_step(features={"x1": student})  # It has no pixels, so the teacher cannot run.
@@ -49,6 +49,13 @@ def test_with_a_cached_set_each_image_gets_the_features_of_its_whole_canvas(vit,
     theirs = 2 - 2 * F.cosine_similarity(head.translator(student), (teacher - teacher.mean(0))[[17, 2, 9]]).mean()
     assert_same(head(step), theirs, [student])
     assert set(head.state_dict()) == {"translator.weight", "translator.bias"}
+
+
+@pytest.mark.parametrize(("share", "ratio"), [(0, 2), (0.5, 2**0.5), (1, 1)])
+def test_whitening_evens_out_the_directions_and_invents_none(share, ratio):
+    features = 7 + torch.tensor([[1.0, 0, 0], [-1, 0, 0]] * 4 + [[0, 1, 0], [0, -1, 0]])
+    first, second, third = whitened(features, share).norm(dim=0)
+    assert (first / second, third) == pytest.approx((ratio, 0))
 
 
 @pytest.mark.parametrize(("has", "chosen", "shown"), [(1, None, [0, 0, 0]), (13, (3, 2, 1), [3, 2, 1])])
