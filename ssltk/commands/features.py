@@ -60,7 +60,7 @@ class Embedder:
     def __exit__(self, *error: object) -> None:
         self.cache.close()
 
-    def embed_source(self, source: Source, label: str = "images", *, labelled_only: bool = False) -> Embedded:
+    def embed_source(self, source: Source, label: str = "source", *, labelled_only: bool = False) -> Embedded:
         """Say what the source holds, and what could not be read."""
         # Labels are not looked for in a source that is only embedded, so their absence is no news.
         console.say(label, str(source) if labelled_only else str(source).replace(", no labels", "", 1))
