@@ -1,10 +1,10 @@
 """DINOv2 (Oquab et al., 2024): DINO, iBOT (Zhou et al., 2022) and KoLeo."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ssltk.constraints.koleo import koleo
@@ -38,14 +38,30 @@ class DinoV2(Dino):
         hidden: tuple[Share, Share] = (0.1, 0.5),
         ibot: NonNegativeFloat = 1.0,
         koleo: NonNegativeFloat = 0.1,
-        batch_norm: bool = False,
+        hidden_dim: PositiveInt = 2048,
+        projection_dim: PositiveInt = 256,
+        prototypes: PositiveInt = 4096,
+        momentum: Share = 0.992,
+        teacher_temperature: PositiveFloat = 0.07,
+        temperature_warmup: Share = 0.3,
         prototypes_start: Share = 0.01,
-        **options: Any,
     ) -> None:
         patch = patch_size(context)
+        if len({context.views.get(view) for view in GLOBAL_VIEWS}) > 1:
+            raise UserError("needs two large views, x1 and x2, of one size. Set views.count = 2, with one views.size.")
         if hidden[0] > hidden[1]:
             raise UserError(f"hidden is the least and then the most, so write it as {list(hidden[::-1])}.")
-        super().__init__(context, batch_norm=batch_norm, prototypes_start=prototypes_start, **options)
+        super().__init__(
+            context,
+            hidden_dim=hidden_dim,
+            projection_dim=projection_dim,
+            prototypes=prototypes,
+            batch_norm=False,  # Its statistics would mix patches with images, in numbers that differ by process.
+            momentum=momentum,
+            teacher_temperature=teacher_temperature,
+            temperature_warmup=temperature_warmup,
+            prototypes_start=prototypes_start,
+        )
         self.register_buffer("patch_centre", torch.zeros_like(self.centre))
         self.views = [*GLOBAL_VIEWS, *(view for view in chosen_views(context) if view not in GLOBAL_VIEWS)]
         self.patch, self.hidden, self.ibot, self.koleo = patch, hidden, ibot, koleo

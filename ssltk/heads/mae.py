@@ -1,13 +1,12 @@
 """The masked autoencoder (He et al., 2022)."""
 
-from functools import partial
 from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from pydantic import Field, PositiveInt
-from timm.layers import build_sincos2d_pos_embed
+from timm.layers import LayerNorm, build_sincos2d_pos_embed
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
@@ -16,8 +15,6 @@ from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Head
 from ssltk.errors import UserError
 from ssltk.heads.masking import lowest, patch_size, patches_a_side
-
-Norm = partial(nn.LayerNorm, eps=1e-6)
 
 
 class Mae(Head):
@@ -45,9 +42,9 @@ class Mae(Head):
         self.embed_patches = nn.Linear(context.layer_shape("patches")[-1], decoder_dim)
         self.embed_features = nn.Linear(context.feature_dim, decoder_dim)
         self.mask_token = nn.Parameter(0.02 * torch.randn(decoder_dim))
-        blocks = (Block(decoder_dim, decoder_heads, qkv_bias=True, norm_layer=Norm) for _ in range(decoder_depth))
+        blocks = (Block(decoder_dim, decoder_heads, qkv_bias=True) for _ in range(decoder_depth))
         self.blocks: Any = nn.Sequential(*blocks)
-        self.draw = nn.Sequential(Norm(decoder_dim), nn.Linear(decoder_dim, context.channels * self.patch**2))
+        self.draw = nn.Sequential(LayerNorm(decoder_dim), nn.Linear(decoder_dim, context.channels * self.patch**2))
 
     def forward(self, step: Step) -> Tensor:
         whole = step.views["x1"]
