@@ -161,7 +161,7 @@ def test_aligning_a_set_with_no_domains_is_refused(finished, images):
         ("resnet188", "Did you mean 'resnet18'"),
         ("resnet18.a1_in2k", "Did you mean 'resnet18.a1_in1k'"),
         ("ssltk_alexnet", "no pretrained weights"),
-        ("test_resnet.r160_in1k", "cannot load test_resnet.*huggingface.co"),
+        ("hf-hub:nobody/nothing", "cannot .*nobody/nothing.*huggingface.co"),
         (io.BytesIO(), "the model is a BytesIO"),
     ],
 )
