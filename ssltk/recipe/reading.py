@@ -137,7 +137,8 @@ def _parse_file(file: Path) -> Table:
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not key:
-        raise UserError(f"'{override}' is no override. Write key=value, as in train.steps=100.")
+        example = f"data.train={override}" if os.path.exists(override) else "train.steps=100"
+        raise UserError(f"'{override}' is no override. Write key=value, as in {example}.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError as error:

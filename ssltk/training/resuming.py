@@ -161,7 +161,12 @@ class Request:
 
 
 def different_run(folder: RunFolder, changes: Changes) -> UserError:
-    lines = [f"  {key}: {_text(old)} there, {_text(new)} here" for key, (old, new) in changes.items()]
+    # A component that only one side has gets one line, and not one for each of its options.
+    alone = tuple(
+        key.removesuffix("name") for key, values in changes.items() if key.endswith(".name") and None in values
+    )
+    named = {key: values for key, values in changes.items() if key.endswith(".name") or not key.startswith(alone)}
+    lines = [f"  {key}: {_text(old)} there, {_text(new)} here" for key, (old, new) in named.items()]
     hints = [
         "Set another output=DIR for a new run. To score the stored one otherwise, use ssltk eval.",
         f"To go on with the stored one as it is: ssltk train {folder} output={folder}",

@@ -38,8 +38,10 @@ def describe(run: "Run") -> None:
     terms = " + ".join(term.name for term in run.objective.terms)
     console.say("method", f"{terms} on {encoder.get('model', encoder['name'])} ({millions:.1f}M parameters)")
     console.say("device", ", ".join(_setup(run)))
-    steps, size = run.trainer.steps, run.context.size
-    console.say("plan", f"{steps:,} steps of {run.batch_size} images at {size} px, into {run.folder}")
+    size = f"{run.context.size} px"
+    if run.objective.encoder.size != run.context.size:
+        size += f", to be scored and exported at {run.objective.encoder.size} px"
+    console.say("plan", f"{run.trainer.steps:,} steps of {run.batch_size} images at {size}, into {run.folder}")
     if run.saved and run.folder.read_provenance()["began_at_format"] == 1:
         console.say("note", f"an earlier ssltk began this run, so it keeps the settings in {shown(run.folder.recipe)}")
     for change in changes_in_words(run.changes, run.saved.get("step", 0)):
