@@ -83,7 +83,8 @@ class AlexNet(nn.Module):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         if x.shape[-2:] != (self.grid, self.grid):
-            x = nn.functional.adaptive_avg_pool2d(x, self.grid)
+            # Apple's GPUs pool only to a grid that divides the map.
+            x = nn.functional.adaptive_avg_pool2d(x.cpu() if x.is_mps else x, self.grid).to(x.device)
         x = self.get_submodule("fc7")(self.get_submodule("fc6")(rearrange(x, "b c h w -> b (h w c)")))
         return x if pre_logits else self.head(x)
 
