@@ -1,6 +1,7 @@
 """Any timm model as an encoder."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +63,7 @@ class TimmEncoder(Encoder):
         whole_patches: bool = True,
     ) -> None:
         super().__init__()
-        self.source = source = _source_of(model)
+        self.source = source = source_of(model)
         self.pretrained = source.names_weights if pretrained is None else pretrained
         self.size = source.best_size if size == "best" else size or context.size or source.best_size
         self.channels, self.args, self.layers, self.layer_decay = context.channels, args, layers, layer_decay
@@ -147,7 +148,7 @@ class TimmEncoder(Encoder):
     @classmethod
     def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:
         """Whole patches, and a pretrained model's own size if it takes no other."""
-        source = _source_of(options["model"])
+        source = source_of(options["model"])
         pretrained = source.names_weights if options["pretrained"] is None else options["pretrained"]
         if pretrained and image_side:  # Its filters expect more pixels than small images have.
             image_side = max(2 * image_side, 96)
@@ -177,8 +178,9 @@ class TimmEncoder(Encoder):
     def load(cls, folder: Path, context: Context, options: dict[str, Any]) -> Self:
         context, layers = replace(context, views={}), tuple(options.get("layers", ()))
         if (folder / TICKET).exists():
-            kept = {key: options.get(key) for key in ("pretrained", "crop_pct")}
-            encoder = cls(context, model=module_of(folder, options.get("model")), layers=layers, freeze=False, **kept)
+            module: Any = module_of(folder, options.get("model"))
+            pretrained, crop_pct = options.get("pretrained"), options.get("crop_pct")
+            encoder = cls(context, model=module, pretrained=pretrained, layers=layers, crop_pct=crop_pct, freeze=False)
             encoder.model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
             return encoder
         source = find_model(f"{LOCAL}{folder}")
@@ -256,7 +258,7 @@ class TimmEncoder(Encoder):
         self.replayable = False  # torch saves the random state for the second pass, which a recording forbids.
 
 
-def _source_of(model: str | nn.Module) -> ModelSource | ModuleSource:
+def source_of(model: str | os.PathLike[str] | nn.Module) -> ModelSource | ModuleSource:
     if isinstance(model, nn.Module):
         return find_stock_model(model) or ModuleSource(model)
     return find_model(model)

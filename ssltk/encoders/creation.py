@@ -111,9 +111,10 @@ def find_model(name: str | os.PathLike[str]) -> ModelSource:
         raise UserError(f"{name} is no model's name. Give timm's name for it, {HUB}OWNER/NAME, or a folder.")
     with _explained(name, {}):
         try:
-            config, architecture, args = (load_model_config_from_path if folder else load_model_config_from_hf)(
-                folder or location
-            )
+            if folder:
+                config, architecture, args = load_model_config_from_path(folder)
+            else:
+                config, architecture, args = load_model_config_from_hf(location)
         except KeyError:
             raise UserError(f"{name} is not in timm's format. {_timms_name(location)}") from None
     return ModelSource(name, _checked_architecture(architecture), {"input_size": (3, 224, 224)} | config, args)

@@ -1,5 +1,6 @@
 """Load an encoder to use as it is: a baseline, a teacher, or the model that a command names."""
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import nn
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
-from ssltk.encoders.adapter import TimmEncoder
+from ssltk.encoders.adapter import TimmEncoder, source_of
 from ssltk.encoders.creation import export_folder, find_model
 from ssltk.encoders.export import load_export
 from ssltk.errors import UserError
@@ -33,8 +34,9 @@ def load_encoder(
     `registry` knows the class of a run whose encoder is a plugin's. No random state is consumed.
     """
     if isinstance(model, Encoder):
-        model.size = size or model.size or 224
-        return model.eval()
+        encoder = copy.deepcopy(model).cpu().eval()
+        encoder.size = size or encoder.size or 224
+        return encoder
     if not isinstance(model, nn.Module) and (folder := export_folder(os.fspath(model))):
         cls, options, context = _as_trained(folder, registry)
         if layers:
@@ -43,7 +45,7 @@ def load_encoder(
             return load_export(cls, folder, context, options, size)
         if channels in (None, find_model(folder).channels):
             return load_export(cls, folder, Context(), options, size)
-    context = Context(size=size or 0, channels=channels or 3)
+    context = Context(size=size or 0, channels=channels or source_of(model).channels)
     with torch.random.fork_rng(devices=[]):
         return TimmEncoder(context, model=model, pretrained=True, layers=tuple(layers), freeze=False).eval()  # type: ignore[arg-type]
 

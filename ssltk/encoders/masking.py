@@ -37,7 +37,7 @@ class Masking:
         if isinstance(model, VisionTransformer) and isinstance(model.patch_drop, nn.Identity):
             model.patch_drop.register_forward_hook(self._drop_as_hook)
         elif isinstance(model, Eva) and model.patch_drop is None:
-            model.patch_drop = self._drop  # type: ignore[assignment]
+            model.patch_drop = self._drop
         else:
             self.can_drop = False
 

@@ -19,7 +19,7 @@ _EXPORTED: dict[str, nn.Module] = {}
 class ModuleSource:
     """It stands where a `ModelSource` does. An export holds its weights and never its code."""
 
-    names_weights = False
+    names_weights, channels = False, 3
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.architecture = module, type(module).__name__

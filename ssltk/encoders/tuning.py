@@ -30,7 +30,8 @@ def freeze_through(model: nn.Module, stages: Sequence[str], last: bool | float |
 
 def stages_above(model: nn.Module, stages: Sequence[str]) -> dict[nn.Parameter, int]:
     """For each parameter, how many stages follow its own. What precedes the first stage counts as part of it."""
-    above, found, current = len(stages) - 1, {}, None
+    found: dict[nn.Parameter, int] = {}
+    above, current = len(stages) - 1, None
     for name, module in model.named_modules():
         if current and not name.startswith(f"{current}."):
             above, current = above - 1, None
