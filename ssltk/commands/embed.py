@@ -44,7 +44,7 @@ def embed(
         if any(record.path for record in found.records):
             arrays["paths"] = np.array([record.path or record.key for record in found.records])
         with files.replacing(file, _is_embedding) as draft, draft.open("wb") as stream:
-            np.savez(stream, allow_pickle=False, **arrays)
+            np.savez(stream, **arrays)
         console.say("wrote", f"{file}: {len(found.records):,} keys, features of {found.vectors.shape[1]:,} values")
     return embedding
 

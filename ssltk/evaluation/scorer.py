@@ -83,7 +83,9 @@ class Scorer:
         self, encoder: Encoder, folder: RunFolder, views: Iterable[Tensor]
     ) -> tuple[dict[str, Any], Pictures]:
         """After the export. `views` are batches as training saw them, for an untrained start's BatchNorm."""
-        start = self._load_start(encoder, folder, encoder.pretrained)
+        size = self._start_size(encoder, encoder.pretrained)
+        start = load_export(type(encoder), folder.start, self.context, self.recipe.encoder.options, size)
+        _beside(start, encoder)
         if not encoder.pretrained and fit_norms(start, encoder, views):
             export(start, folder.start, self.context, self.recipe.encoder.options)
         results, images, findings = self._score(encoder.eval(), start, encoder.pretrained)
@@ -107,7 +109,9 @@ class Scorer:
         if run:
             recorded = run.read_results()["verdict"].get("start") or run.stored().table["encoder"]
             pretrained = bool(recorded.get("pretrained"))
-            start = self._load_start(encoder, run, pretrained)
+            size, layers = self._start_size(encoder, pretrained), self.recipe.encoder.options.get("layers", ())
+            start = load_encoder(run.start, size, self.bands.count, layers=layers, registry=self.recipe.registry)
+            _beside(start, encoder)
             if not pretrained and needs_fitting(start, encoder):  # Format 1 stored it as it was initialised.
                 framed = Candidate(start, start.size, self.bands).frame(self.fitting.sample(NORM_IMAGES), self.skipped)
                 fit_norms(start, encoder, mixed_batches(framed))
@@ -135,11 +139,9 @@ class Scorer:
         own = Bands.from_json(encoder.extras.get("bands"))
         return Candidate(encoder, encoder.size, own if own.ranges and own.count == self.bands.count else self.bands)
 
-    def _load_start(self, encoder: Encoder, folder: RunFolder, pretrained: bool) -> Encoder:
+    def _start_size(self, encoder: Encoder, pretrained: bool) -> int | None:
         """A pretrained start keeps the size that it was exported at, which is its best."""
-        size = None if pretrained else encoder.size or self.context.size
-        start = load_export(type(encoder), folder.start, self.context, self.recipe.encoder.options, size)
-        return _beside(start, encoder)
+        return None if pretrained else encoder.size or self.context.size
 
     def _score(
         self, encoder: Encoder, start: Encoder | None, pretrained: bool

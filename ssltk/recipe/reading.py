@@ -24,6 +24,10 @@ _PATH_KEY = re.compile(r"((data|evaluation)\.(train|val)(\..+)?|data\.root|plugi
 _MODEL_KEY = re.compile(r"encoder\.model|evaluation\.baselines|.+\.teacher")
 
 
+class _WrittenWhole(dict[str, Any]):
+    """A table that an override gives in one piece."""
+
+
 @dataclass(frozen=True)
 class Draft:
     """A merged recipe that has not been validated."""
@@ -43,7 +47,7 @@ class Draft:
         return Draft(table, origins, self._changes_default_augmentations(changes.get("views"), origin))
 
     def _changes_default_augmentations(self, views: Any, origin: Path | None) -> bool:
-        """Only the file that chooses the views can list their augmentations whole."""
+        """They are listed whole only by the file that chooses the views, or by an override of the table itself."""
         inherited = self.table.get("views", {})
         if not isinstance(views, dict) or not isinstance(inherited, dict):
             return self.changes_default_augmentations
@@ -53,8 +57,8 @@ class Draft:
         listed = views.get("augmentations")
         if not isinstance(listed, dict) or not listed:
             return False
-        chooses_views = origin is not None and (not self.table or "name" in views)
-        return not chooses_views or any(table is False for table in listed.values())
+        whole = isinstance(listed, _WrittenWhole) or (origin is not None and (not self.table or "name" in views))
+        return not whole or any(table is False for table in listed.values())
 
     def folder_of(self, key: str) -> Path:
         """What a path at this key is relative to."""
@@ -107,6 +111,8 @@ def parse_overrides(overrides: Overrides) -> Table:
     table: Table = {}
     for key, value in pairs:
         _set(table, _split_key(key), _plain(value, key))
+        if key == "views.augmentations" and isinstance(value, Mapping):
+            table["views"]["augmentations"] = _WrittenWhole(table["views"]["augmentations"])
     return table
 
 

@@ -36,7 +36,9 @@ def test_five_labels_a_class_do_as_well_as_logistic_regression_on_real_images():
         guesses = fit_calibrated(features[given], labels[given], 10).classifier(features[rest]).argmax(1)
         ours += (guesses == labels[rest]).double().mean().item() / 10
         theirs += (
-            LogisticRegression(max_iter=500).fit(features[given], labels[given]).score(features[rest], labels[rest])
+            LogisticRegression(max_iter=500)
+            .fit(features[given].numpy(), labels[given].numpy())
+            .score(features[rest].numpy(), labels[rest].numpy())
             / 10
         )
     assert 0.5 < theirs <= ours

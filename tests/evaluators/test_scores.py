@@ -137,7 +137,7 @@ def test_the_domain_probe_is_a_fresh_classifier_beside_chance():
 def test_the_domain_information_is_that_of_a_balanced_logistic_regression():
     train, val = standardised()
     theirs = converged(1e4).set_params(class_weight="balanced").fit(train, TRAIN.domains).predict_proba(val)
-    entropy = log_loss(VAL.domains, theirs, sample_weight=1 / VAL.domains.bincount()[VAL.domains])
+    entropy = log_loss(VAL.domains.numpy(), theirs, sample_weight=(1 / VAL.domains.bincount()[VAL.domains]).numpy())
     information = domain_probe.DomainProbe(None).score(TRAIN, VAL)["information"]
     assert information == pytest.approx(math.log(2) - entropy, abs=0.01) and information > 0.05
 

@@ -15,7 +15,9 @@ def test_it_has_at_most_25_lines():
 
 
 @pytest.mark.parametrize("head", Registry().names("head"))
-def test_installed_by_entry_point_it_trains_with_a_bound_and_resumes_exactly(install, train, monkeypatch, head):
+def test_installed_by_entry_point_it_trains_with_a_bound_and_resumes_exactly(
+    install, train, monkeypatch, finished, head
+):
     if "thumbnail" not in Registry().names("constraint"):
         install("ssltk_thumbnail", SOURCE)
     options = [f"{key}={value}" for key, value in narrow_head(Registry(), head).items()]
@@ -23,6 +25,10 @@ def test_installed_by_entry_point_it_trains_with_a_bound_and_resumes_exactly(ins
         f"views.name={VIEWS.get(head, 'multi_view')}",
         "views.size=16",
     ]
+    if head in ("mae", "dinov2"):
+        options += ["encoder.model=test_vit", "encoder.args.patch_size=4"]
+    if head == "distill":
+        options += [f"head.teacher={finished}"]
     options += ["constraints.thumbnail.at_most=0.001", "train.log_every=1"]
     train(*options, "output=unbroken")
     signals = iter([0, 15])

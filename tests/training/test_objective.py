@@ -107,12 +107,12 @@ def test_a_run_ends_at_a_bound_that_it_would_otherwise_break(train, tmp_path):
     common = [
         "plugins=energy.py",
         "head.name=grow",
-        "train.steps=250",
+        "train.steps=300",
         "optimizer.lr=0.03",
         "views.count=1",
         "schedule.name=constant",
     ]
-    train(*common, "constraints.energy.weight=0", "output=free")
+    train(*common, "constraints.energy.weight=0", "train.steps=100", "output=free")
     bound = train(*common, "constraints.energy={weight = 0.1, at_most = 1.0, dual_rate = 0.05}")["run"]["bounds"][
         "energy"
     ]
