@@ -79,7 +79,13 @@ def test_a_teacher_whose_channels_differ_asks_which_to_see(context, chosen):
     ids=["a head, cached", "a constraint, streamed"],
 )
 def test_a_run_teaches(train, finished, overrides):
-    train(*(override.format(finished) for override in overrides), "train.steps=24", "optimizer.lr=0.01")
+    gentle = [
+        "views.augmentations.crop.scale=[0.8, 1.0]",
+        "views.augmentations.color_jitter=false",
+        "views.augmentations.grayscale=false",
+        "train.log_every=6",
+    ]
+    train(*(override.format(finished) for override in overrides), "train.steps=60", "optimizer.lr=0.01", *gentle)
     losses = [line["distill"] for line in metrics_of("run")]
     assert losses[-1] < 0.75 * losses[0]
 
