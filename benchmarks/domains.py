@@ -18,9 +18,7 @@ def main() -> None:
     for recipe, views in {"rotnet_mi": (), "aet_mi": (), "byol_mi": USUAL_AUGMENTATIONS}.items():
         rows[f"{recipe}, pooled"] = [recipe, *common, *views, *NO_CONSTRAINTS]
         rows[recipe] = [recipe, *common, *views]
-    pooled = ["simclr", *USUAL_AUGMENTATIONS, "data.balance_domains=true", "train.batch_size=60"]
-    rows["simclr, pooled"] = [*pooled, *common]
-    rows["simclr_domains, not aligned"] = ["simclr_domains", *common, UNALIGNED]
+    rows["simclr_domains, pooled"] = ["simclr_domains", *common, UNALIGNED]
     rows["simclr_domains"] = ["simclr_domains", *common]
     keys = ("knn.top1", "knn.across_domains")
     lines = [[name, *(cell(seeds, key) for key in keys)] for name, seeds in train_rows(rows, arguments).items()]
