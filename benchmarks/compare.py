@@ -20,14 +20,14 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes at a speed")
     parser.add_argument("--minutes", type=float, default=15, help="that a peer trains, for its accuracy")
     parser.add_argument("--seeds", type=int, default=3, help="for ssltk's accuracy")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="that train for their accuracy")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="that take part")
     parser.add_argument("--peer-seeds", type=int, default=3, help="for the better peer's accuracy")
     parser.add_argument("--no-control", dest="control", action="store_false", help="no whole ssltk runs, no SimCLR")
     parser.add_argument("--jobs", type=int, default=1, help="how many accuracy runs share the cores out")
     parser.add_argument("--smoke", action="store_true", help="only check that everything runs")
     parser.add_argument("--output", type=Path, default=Path("runs/compare"))
     arguments = parser.parse_args()
-    if missing := [name for name in ("lightly", "stable_pretraining") if not find_spec(name)]:
+    if missing := [name for name in arguments.peers if not find_spec(name.replace("-", "_"))]:
         parser.error(f"{' and '.join(missing)} must be installed: pip install '.[peers]'")
     for name in ("cifar10", "pacs", "photos"):
         if (folder := getattr(arguments, name)) and not folder.is_dir():

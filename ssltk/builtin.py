@@ -24,7 +24,7 @@ from ssltk.heads import (
     vicreg,
 )
 from ssltk.hookspecs import hookimpl
-from ssltk.views import geometric, multi_view, photometric, projective, rotations, sketch, spectral
+from ssltk.views import geometric, multi_view, photometric, projective, rotations, spectral
 
 
 @hookimpl
@@ -39,7 +39,6 @@ def ssltk_augmentations() -> dict[str, type]:
         "grayscale": photometric.Grayscale,
         "blur": photometric.Blur,
         "solarize": photometric.Solarize,
-        "sketch": sketch.Sketch,
         "gain": spectral.Gain,
         "noise": spectral.Noise,
         "drop_bands": spectral.DropBands,

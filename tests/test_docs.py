@@ -1,6 +1,7 @@
 """The docs' tables are current, and their examples run."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,27 @@ def test_the_recipe_page_has_every_core_key_and_a_valid_example():
     ] == []
     Path("example.toml").write_text(blocks("recipes.md", "toml")[0])
     assert Recipe(read_recipe(find_recipe("example.toml"))).constraints["turn"].name == "rotation_pl"
+
+
+def test_the_readmes_recipe_trains_with_its_plugin(images):
+    Path("mine.toml").write_text(blocks("../README.md", "toml")[0])
+    Path("my_idea.py").write_text(blocks("../README.md", "python")[0])
+    shutil.copytree(images / "val/day", "studio")
+    shutil.copytree(images / "val/night", "phone")
+    results = ssltk.train("mine.toml", ["train.steps=2", "evaluation.report=false", "evaluators.linear=false"])
+    assert results["knn"]["domains"].keys() == {"studio", "phone"} and "decorrelate" in results["run"]["bounds"]
+    kinds = [entry.kind for entry in Registry().entries if not entry.third_party]
+    assert f"{kinds.count('head')} heads and {kinds.count('constraint')} constraints" in page("../README.md")
+
+
+@pytest.mark.parametrize(
+    "file", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda file: file.name
+)
+def test_links_lead_somewhere(file):
+    text = re.sub(r"```.*?```", "", file.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = file.parent / path if path else file
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], f"{path}#{anchor}"

@@ -17,9 +17,8 @@ PACKAGES = ("ssltk", "lightly", "stable-pretraining", "torch", "torchvision", "t
 
 def describe(setting: Setting) -> dict[str, str]:
     facts = {"hardware": processor() + (f"; {torch.cuda.get_device_name()}" if setting.device == "cuda" else "")}
-    facts["versions"] = ", ".join(
-        [f"Python {platform.python_version()}", *(f"{x} {metadata.version(x)}" for x in PACKAGES)]
-    )
+    versions = [f"{x} {found.version}" for x in PACKAGES for found in metadata.distributions(name=x)]
+    facts["versions"] = ", ".join([f"Python {platform.python_version()}", *dict.fromkeys(versions)])
     if absent := sorted(setting.inputs.stood_in_for):
         facts["stand-ins"] = f"the bundled sample takes the place of {' and '.join(absent)}"
     return facts | ({"smoke test": "these figures say nothing about speed"} if setting.smoke else {})

@@ -24,6 +24,10 @@ MODULES = {**PEERS, "ssltk": "with_ssltk", "bare model": "bare"}
 NO_EVALUATION = ("data.val=false", "evaluators.linear=false", "evaluation.max_images=16", "evaluation.report=false")
 
 
+def contestants(peers: Sequence[str]) -> list[str]:
+    return [name for name in EVERYBODY if name.partition(",")[0] in ("ssltk", *peers)]
+
+
 def start(
     name: str,
     job: Job,

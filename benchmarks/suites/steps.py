@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from contestants.job import Job
 from suites.setting import Section, Setting
-from suites.starting import DOCUMENTED, EVERYBODY, VARIANTS, take_turns
+from suites.starting import DOCUMENTED, VARIANTS, contestants, take_turns
 
 VIT = {"model": "vit_tiny_patch16_224", "model_args": {"img_size": 32, "patch_size": 4}}
 
@@ -25,14 +25,14 @@ def measure(setting: Setting) -> Iterator[Section]:
     measured = set()
     for title, job in cases.items():
         # As documented, a peer trains in fp32 whatever the others do, so once for each model is enough.
-        names = [name for name in EVERYBODY if name not in DOCUMENTED or job.model not in measured]
+        names = [name for name in contestants(setting.peers) if name not in DOCUMENTED or job.model not in measured]
         if on_gpu:
             names += VARIANTS
         measured.add(job.model)
         rows, readings = take_turns(dict.fromkeys([*names, "bare model"], job), setting.rounds)
-        peer = max(row["images/s"] for name, row in rows.items() if name.startswith("lightly"))
+        peer = max(row["images/s"] for name, row in rows.items() if name.startswith(tuple(setting.peers)))
         for row in rows.values():
-            row["times the faster lightly"] = row["images/s"] / peer
+            row["times the fastest peer"] = row["images/s"] / peer
         if job.log_every > 1:
             rows = {
                 name: {key.replace("first step", f"step {job.log_every}"): x for key, x in row.items()}

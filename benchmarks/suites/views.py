@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from contestants.job import Job
 from suites.setting import Section, Setting
-from suites.starting import EVERYBODY, take_turns
+from suites.starting import contestants, take_turns
 
 
 def measure(setting: Setting) -> Iterator[Section]:
@@ -23,6 +23,6 @@ def measure(setting: Setting) -> Iterator[Section]:
     }
     cores = sorted(os.sched_getaffinity(0))[:1] if on_cpu else ()
     for title, job in cases.items():
-        rows, readings = take_turns(dict.fromkeys(EVERYBODY, job), setting.rounds, cores)
+        rows, readings = take_turns(dict.fromkeys(contestants(setting.peers), job), setting.rounds, cores)
         rows = {name: {key: row[key] for key in ("images/s", "ssltk's ratio")} for name, row in rows.items()}
-        yield Section(title + ", on one core" * on_cpu, rows, details=readings)
+        yield Section(f"{title}, on one core" if on_cpu else title, rows, details=readings)
