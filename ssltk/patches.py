@@ -72,7 +72,7 @@ def start_momentum_at_zero(optimizer: torch.optim.SGD) -> None:
 
 
 def leave_failed_capture() -> None:
-    """After a failed capture torch stays on its stream, and the generator refuses to draw. Until pytorch issue 171263."""
+    """A failed capture leaves its stream current, and the generator unable to draw. Until pytorch issue 171263."""
     torch.cuda.set_stream(torch.cuda.default_stream())
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     generator.graphsafe_set_state(generator.clone_state())

@@ -26,7 +26,9 @@ def resized(image: Pixels, width: int, height: int, mode: str) -> Tensor:
     by_torch = floats or (mode in ("bilinear", "bicubic") and FEWEST <= before[0] * before[1] <= MOST)
     if before != (width, height) and not by_torch:
         image = as_image(image).resize((width, height), Image.Resampling[mode.upper()])
-    pixels = torch.from_numpy(np.array(image) if isinstance(image, Image.Image) else np.require(image, None, ["C", "W"]))
+    pixels = torch.from_numpy(
+        np.array(image) if isinstance(image, Image.Image) else np.require(image, None, ["C", "W"])
+    )
     if size_of(image) == (width, height):
         return pixels
     mode = "bilinear" if mode == "bilinear" else "bicubic"

@@ -66,7 +66,7 @@ def export(
     For a model that aligns domains, `domain` names the one that the images will come from.
     """
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise UserError(f"export needs {', '.join(missing)}. Install ssltk's extra: in its clone, pip install '.[onnx]'")
+        raise UserError(f"export needs {', '.join(missing)}. In ssltk's clone, run: pip install '.[onnx]'")
     file = checked_output(out, ".onnx", _is_export)
     recipe = read_settings(model, overrides)
     examples = None if labelled is None else open_images(model, recipe, labelled, labelled=True)

@@ -41,7 +41,9 @@ def check_constraint(cls: type, *, same_gradients: bool = False, **options: Any)
     trials, refusals = {}, []
     for head in registry.names("head"):
         try:
-            trials[head] = fitting_trial(registry, {"head": narrow_head(registry, head), "constraints": {SUBJECT: options}})
+            trials[head] = fitting_trial(
+                registry, {"head": narrow_head(registry, head), "constraints": {SUBJECT: options}}
+            )
         except OptionError as error:
             if error.key.startswith("constraints"):
                 refusals.append(f"{error.problem} (under {head})")

@@ -1,6 +1,7 @@
 """A timm optimiser over the objective's parameters."""
 
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -76,6 +77,7 @@ def make_recordable(optimizer: torch.optim.Optimizer, device: torch.device) -> b
     """Whether it can take its rate from a tensor and count its steps on the device. If so, it now will."""
     if not (optimizer.defaults.get("fused") or ("capturable" in optimizer.defaults and device.type == "cuda")):
         return False
+    warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")  # Of the warm-up steps.
     for group in optimizer.param_groups:
         if "capturable" in group:
             group["capturable"] = True

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssltk import Batch, Context
-from ssltk.contracts import views
 from ssltk.resizing import resized
-from ssltk.views.pipeline import Pipeline
 from ssltk.views import geometric, photometric
+from ssltk.views.pipeline import Pipeline
 
 STAGES = {
     "crop": geometric.Crop,
