@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ssltk import files, urls
 from ssltk.errors import UserError
 from ssltk.recipe.merge import Table
-from ssltk.recipe.reading import Draft, read_recipe, shown
+from ssltk.recipe.reading import MergedRecipe, read_recipe, shown
 
 FORMAT = 2
 LOCK_WAIT_SECONDS = 6  # The workers of a killed run take up to five seconds to notice, and hold its lock till then.
@@ -63,16 +63,16 @@ class RunFolder:
     def record(self, **entries: Any) -> None:
         files.write_json(self.provenance, self.read_provenance() | {"format": FORMAT, **entries})
 
-    def stored(self) -> Draft:
+    def stored(self) -> MergedRecipe:
         """Its recipe, in today's format. What has moved along with the folder is found where it is now."""
-        draft = read_recipe(self.recipe.resolve())
+        merged = read_recipe(self.recipe.resolve())
         written_at = self.read_provenance().get("folder")
         if not written_at and self.finished:
             written_at = self.read_results().get("run", {}).get("folder")
-        table = _relocated(draft.table, written_at, os.path.abspath(self.path)) if written_at else draft.table
+        table = _relocated(merged.table, written_at, os.path.abspath(self.path)) if written_at else merged.table
         if isinstance(table.get("plugins"), list):
             table["plugins"] = [self._as_it_was(file) for file in table["plugins"]]
-        return replace(draft, table=table)
+        return replace(merged, table=table)
 
     def write_recipe(self, table: Table) -> None:
         files.write_text(self.recipe, _HEADER + tomli_w.dumps(without_secrets(table)))

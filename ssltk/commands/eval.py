@@ -26,11 +26,11 @@ def evaluate(model: ModelName, overrides: Overrides = ()) -> dict[str, Any]:
     """
     recipe = read_settings(model, _replacing_stored_sets(parse_overrides(overrides)), with_evaluators=True)
     run = RunFolder(Path(model)) if isinstance(model, str | os.PathLike) else None
-    with recipe.draft.locating():
+    with recipe.merged.locating():
         file = _results_file(Path(recipe.output)) if recipe.output else None
         sets, skipped = open_sets(recipe), Skipped(recipe.data.max_skipped)
     opened = load_model(model, recipe, sets[0])
-    with recipe.draft.locating():
+    with recipe.merged.locating():
         scorer = Scorer(recipe, replace(opened.context, inventory=sets[0]), None, skipped, opened.bands, sets=sets)
         results = scorer.score_model(opened.encoder, model, run if run and run.finished else None)
     scorer.describe()

@@ -20,7 +20,7 @@ from ssltk.encoders.loading import load_encoder
 from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError, UserError, unknown
 from ssltk.recipe.merge import Table, leaves
-from ssltk.recipe.reading import Draft, Overrides, parse_overrides
+from ssltk.recipe.reading import MergedRecipe, Overrides, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.recipe.settings import Data
 from ssltk.registry import Registry
@@ -49,15 +49,15 @@ def read_settings(name: ModelName, overrides: Overrides, *, with_evaluators: boo
     for key, _ in leaves(changes):
         if not any(f"{key}.".startswith(f"{known}.") for known in CHANGEABLE):
             raise OptionError(key, f"nothing is trained here, so this is an {unknown('key', key, CHANGEABLE)}")
-    registry = Registry(Draft().changed(changes, None).table.get("plugins") or [])
+    registry = Registry(MergedRecipe().changed(changes, None).table.get("plugins") or [])
     if run := _run_folder(name):
-        draft = _of_run(run, registry, with_evaluators)
+        merged = _of_run(run, registry, with_evaluators)
     else:
         aligned = bool(_extras(name).get("domain_means"))
-        draft = Draft({"data": {"align_domains": aligned}, "evaluators": USUAL_EVALUATORS})
-    draft = draft.changed(changes, None)
-    with draft.locating():
-        return Recipe(draft, registry)
+        merged = MergedRecipe({"data": {"align_domains": aligned}, "evaluators": USUAL_EVALUATORS})
+    merged = merged.changed(changes, None)
+    with merged.locating():
+        return Recipe(merged, registry)
 
 
 def open_images(name: ModelName, recipe: Recipe, spec: Any, *, labelled: bool = False) -> Source:
@@ -79,10 +79,10 @@ def open_images(name: ModelName, recipe: Recipe, spec: Any, *, labelled: bool = 
 
 def load_model(name: ModelName, recipe: Recipe, source: Source | None) -> Model:
     """`source` decides the bands of a model that recorded none."""
-    with recipe.draft.locating():
+    with recipe.merged.locating():
         hardware.use_cores(recipe.train.threads)
         bands, device = _choose_bands(name, recipe.data, source), hardware.best_device()
-        size, layers = recipe.draft.table.get("views", {}).get("size"), recipe.encoder.options.get("layers", ())
+        size, layers = recipe.merged.table.get("views", {}).get("size"), recipe.encoder.options.get("layers", ())
         if not isinstance(size, int | None):
             raise OptionError("views.size", "give a number of pixels. The model's own size is the default.")
         own = copy.deepcopy(name) if isinstance(name, Encoder) else name  # Any other module is copied as it is loaded.
@@ -142,7 +142,7 @@ def _run_folder(name: ModelName) -> RunFolder | None:
     return run if os.path.isfile(run.recipe) else None
 
 
-def _of_run(run: RunFolder, registry: Registry, with_evaluators: bool) -> Draft:
+def _of_run(run: RunFolder, registry: Registry, with_evaluators: bool) -> MergedRecipe:
     run.read_results()  # Refuses a run that has not finished.
     stored = run.stored()
     table = {key: stored.table[key] for key in ("format", "data", "evaluation", "evaluators")}
@@ -154,11 +154,11 @@ def _of_run(run: RunFolder, registry: Registry, with_evaluators: bool) -> Draft:
             if with_evaluators:
                 hint = f"Give the file that defines it, as plugins={(stored.table.get('plugins') or ['FILE.py'])[0]}"
                 console.say("note", f"the run's evaluator '{key}' is not installed, and is left out. {hint}")
-    return Draft(table, stored.origins)
+    return MergedRecipe(table, stored.origins)
 
 
 def _is_given(recipe: Recipe, key: str) -> bool:
-    origins = recipe.draft.origins.items()
+    origins = recipe.merged.origins.items()
     return any(origin is None and f"{name}.".startswith(f"data.{key}.") for name, origin in origins)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ssltk.errors import OptionError, unknown
 from ssltk.recipe.merge import leaves
 from ssltk.recipe.options import validate
-from ssltk.recipe.reading import Draft, parse_overrides
+from ssltk.recipe.reading import MergedRecipe, parse_overrides
 from ssltk.recipe.settings import Data
 
 KEYS = ("data.layout", "data.columns", "data.root", "data.minus_one", "data.max_skipped")
@@ -16,5 +16,5 @@ def read_data_settings(overrides: Sequence[str], layout: str, max_skipped: float
     for key, _ in leaves(changes):
         if ".".join(key.split(".")[:2]) not in KEYS:
             raise OptionError(key, f"to pack, this is an {unknown('key', key, KEYS)}")
-    table = Draft({"data": {"layout": layout, "max_skipped": max_skipped}}).changed(changes, None).table
+    table = MergedRecipe({"data": {"layout": layout, "max_skipped": max_skipped}}).changed(changes, None).table
     return Data(**validate(table["data"], "data", Data)[0])

@@ -98,7 +98,7 @@ def _for_domains(recipe: Recipe) -> Iterator[tuple[str, Choice[Readout]]]:
     chosen = [choice.cls for choice in recipe.evaluators.values()]
     for name, cls in FOR_DOMAINS.items():
         key = f"evaluators.{name}"
-        if chosen and cls not in chosen and name not in recipe.evaluators and key not in recipe.draft.origins:
+        if chosen and cls not in chosen and name not in recipe.evaluators and key not in recipe.merged.origins:
             yield name, Choice(key, name, cls, validate({}, key, cls)[0], Readout())
 
 

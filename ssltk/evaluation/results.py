@@ -16,13 +16,13 @@ def numbers_of(scores: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
 
-def shown(metric: str | None, value: float | None) -> str:
+def formatted(metric: str | None, value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.1%}" if metric in SHARES else f"{value:.3g}"
 
 
-def shown_change(metric: str | None, change: float) -> str:
+def formatted_change(metric: str | None, change: float) -> str:
     """Of a share, in points."""
     return f"{100 * change:+.1f}" if metric in SHARES else f"{change:+.3g}"
 
@@ -69,17 +69,17 @@ def announce(results: dict[str, Any]) -> None:
 
 def _headline(scores: dict[str, Any]) -> str:
     metric, value = next(iter(numbers_of(scores).items()))
-    return f"{metric} {shown(metric, value)}"
+    return f"{metric} {formatted(metric, value)}"
 
 
 def _line(scores: dict[str, Any], start: str) -> str:
     numbers, before = numbers_of(scores), scores.get("untrained", {})
     headline, parts = next(iter(numbers)), []
     for metric, value in numbers.items():
-        parts.append(f"{metric} {shown(metric, value)}")
+        parts.append(f"{metric} {formatted(metric, value)}")
         if metric in (headline, "across_domains") and metric in before:
-            parts[-1] += f" ({start} {shown(metric, before[metric])})"
-    domains = [f"{domain} {shown(headline, part.get(headline))}" for domain, part in scores["domains"].items()]
+            parts[-1] += f" ({start} {formatted(metric, before[metric])})"
+    domains = [f"{domain} {formatted(headline, part.get(headline))}" for domain, part in scores["domains"].items()]
     if 0 < len(domains) <= MOST_DOMAINS_ON_A_LINE:
         return f"{', '.join(parts)}; {', '.join(domains)}"
     return ", ".join(parts)

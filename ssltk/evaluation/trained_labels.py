@@ -76,7 +76,7 @@ def models_in(recipe: Recipe) -> list[object]:
 
 
 def remember(folder: RunFolder, digests: np.ndarray) -> None:
-    with files.replacing(folder.labelled) as draft, draft.open("wb") as stream:
+    with files.replacing(folder.labelled) as merged, merged.open("wb") as stream:
         np.save(stream, np.unique(digests))
 
 

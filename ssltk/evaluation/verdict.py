@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ssltk.evaluation.paired import Comparison, compare
-from ssltk.evaluation.results import SHARES, START, TRAINED, shown, shown_change
+from ssltk.evaluation.results import SHARES, START, TRAINED, formatted, formatted_change
 from ssltk.evaluation.scoring import Measurement
 from ssltk.evaluators.rankme import effective_rank
 from ssltk.layers import spread
@@ -64,7 +64,7 @@ def _by_scores(by_class: Mapping[str, ByEncoder], notes: list[str]) -> dict[str,
     facts = {"images": trained.count, "evaluator": name, "metric": trained.metric, "scored": _identity(trained)}
     images = f"on {trained.count:,} images"
     if START not in deciding:
-        summary = f"{name} {trained.metric} is {shown(trained.metric, trained.headline)}, {images}"
+        summary = f"{name} {trained.metric} is {formatted(trained.metric, trained.headline)}, {images}"
         return facts | {"summary": summary, "outcome": "unclear"}
     change = compare(trained, deciding[START])
     summary = f"{OPENINGS[change.outcome]}: {_went(name, deciding)} {images} ({_margin(trained, change)})"
@@ -94,8 +94,8 @@ def _choose(name: str, measurements: ByEncoder, collapsed: bool) -> dict[str, An
     called = {TRAINED: "the trained encoder", START: "the start"}
     other = rival if best == TRAINED else TRAINED
     advice = (
-        f"{called.get(best, best)}: {name} {trained.metric} {shown(trained.metric, first.headline)}, "
-        f"where {called.get(other, other)} has {shown(trained.metric, second.headline)}"
+        f"{called.get(best, best)}: {name} {trained.metric} {formatted(trained.metric, first.headline)}, "
+        f"where {called.get(other, other)} has {formatted(trained.metric, second.headline)}"
     )
     if against[rival].outcome == "unclear":
         advice += ", a gap that chance could give"
@@ -109,14 +109,14 @@ def _choose(name: str, measurements: ByEncoder, collapsed: bool) -> dict[str, An
 
 def _went(name: str, measurements: ByEncoder) -> str:
     metric = measurements[TRAINED].metric
-    before, after = (shown(metric, measurements[key].headline) for key in (START, TRAINED))
+    before, after = (formatted(metric, measurements[key].headline) for key in (START, TRAINED))
     return f"{name} {metric} went from {before} to {after}"
 
 
 def _margin(measurement: Measurement, change: Comparison) -> str:
     if change.interval is None:
         return "too few to test"
-    low, high = (shown_change(measurement.metric, value) for value in change.interval)
+    low, high = (formatted_change(measurement.metric, value) for value in change.interval)
     unit = " points" if measurement.metric in SHARES else ""
     return f"95% interval {low} to {high}{unit}"
 

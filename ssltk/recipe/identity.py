@@ -43,7 +43,7 @@ def plugin_code(recipe: Recipe) -> list[Code]:
             for file in _files_beside(entry.cls):
                 kinds.setdefault(file, set()).add(entry.kind)
     code = [(file.name, file.read_bytes(), used != {"evaluator"}) for file, used in kinds.items()]
-    for key, value in leaves(recipe.draft.table):
+    for key, value in leaves(recipe.merged.table):
         if isinstance(value, Given) and isinstance(value.value, type):
             code.append((f"{value.value.__name__}.txt", _text_of(value.value).encode(), bears_on_training(key)))
     found: dict[str, Code] = {}
@@ -56,7 +56,7 @@ def plugin_code(recipe: Recipe) -> list[Code]:
 def input_digests(recipe: Recipe) -> dict[str, str]:
     """By recipe key, of each option that names weights, another file or a module. Images are not among them."""
     values = dict(leaves(recipe.table()))
-    values |= {key: value.value for key, value in leaves(recipe.draft.table) if isinstance(value, Given)}
+    values |= {key: value.value for key, value in leaves(recipe.merged.table) if isinstance(value, Given)}
     digests = {key: _digest(value) for key, value in values.items() if not is_path_key(key)}
     return {key: digest for key, digest in digests.items() if digest}
 

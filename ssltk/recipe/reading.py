@@ -29,7 +29,7 @@ class _WrittenWhole(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class Draft:
+class MergedRecipe:
     """A merged recipe that has not been validated."""
 
     table: Table = field(default_factory=dict)
@@ -38,13 +38,13 @@ class Draft:
     changes_default_augmentations: bool = False
     """Whether `views.augmentations` is to be merged over the view generator's own table, and is no whole list."""
 
-    def changed(self, changes: Table, origin: Path | None) -> "Draft":
+    def changed(self, changes: Table, origin: Path | None) -> "MergedRecipe":
         keys = {key: origin for key, _ in leaves(changes)}
         origins = {key: file for key, file in self.origins.items() if key not in keys} | keys
         if isinstance(changes.get("plugins"), str):
             changes = changes | {"plugins": [changes["plugins"]]}
         table = merge(self.table, _anchor_paths(changes, origin), ())
-        return Draft(table, origins, self._changes_default_augmentations(changes.get("views"), origin))
+        return MergedRecipe(table, origins, self._changes_default_augmentations(changes.get("views"), origin))
 
     def _changes_default_augmentations(self, views: Any, origin: Path | None) -> bool:
         """They are listed whole only by the file that chooses the views, or by an override of the table itself."""
@@ -90,17 +90,17 @@ def find_recipe(name: str | Path, beside: Path | None = None) -> Path:
     raise UserError(f"{prefix}there is no file {local}, and it is an {unknown('shipped recipe', shipped_name, names)}")
 
 
-def read_recipe(file: Path, descendants: tuple[Path, ...] = ()) -> Draft:
+def read_recipe(file: Path, descendants: tuple[Path, ...] = ()) -> MergedRecipe:
     if file in descendants:
         raise UserError(f"recipes extend each other in a circle: {' -> '.join(map(shown, (*descendants, file)))}.")
     table = _parse_file(file)
     parent = table.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f'{shown(file)}: extends: give one recipe, as in extends = "byol.toml".')
-    inherited = Draft() if parent is None else read_recipe(find_recipe(parent, file), (*descendants, file))
+    inherited = MergedRecipe() if parent is None else read_recipe(find_recipe(parent, file), (*descendants, file))
     inherited.table.pop("output", None)
-    draft = inherited.changed(table, file)
-    return replace(draft, table=migrated(draft.table))
+    merged = inherited.changed(table, file)
+    return replace(merged, table=migrated(merged.table))
 
 
 def parse_overrides(overrides: Overrides) -> Table:

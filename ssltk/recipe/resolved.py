@@ -16,7 +16,7 @@ from ssltk.recipe.merge import DEFAULT_NAMES, Table, merge
 from ssltk.recipe.migrations import FORMAT
 from ssltk.recipe.objects import Given, is_plain, name_of
 from ssltk.recipe.options import options_of, validate
-from ssltk.recipe.reading import Draft
+from ssltk.recipe.reading import MergedRecipe
 from ssltk.registry import KINDS, Registry
 
 SCHEDULES = ("cosine", "constant", "plateau")
@@ -51,14 +51,14 @@ class Choice(Generic[Common]):
 
 
 class Recipe:
-    def __init__(self, draft: Draft, registry: Registry | None = None) -> None:
-        self.draft = draft
-        for key in draft.table:
+    def __init__(self, merged: MergedRecipe, registry: Registry | None = None) -> None:
+        self.merged = merged
+        for key in merged.table:
             if key not in SECTIONS:
                 raise OptionError(key, unknown("key", key, SECTIONS[1:]) + _home_of(key))
-        if draft.table.get("format", FORMAT) != FORMAT:
+        if merged.table.get("format", FORMAT) != FORMAT:
             raise OptionError("format", f"this ssltk reads recipes of formats 1 to {FORMAT}. Upgrade ssltk.")
-        self.plugins, self.output = draft.table.get("plugins") or [], draft.table.get("output")
+        self.plugins, self.output = merged.table.get("plugins") or [], merged.table.get("output")
         if not isinstance(self.plugins, list) or not all(isinstance(file, str) for file in self.plugins):
             raise OptionError("plugins", 'give a list of files, as in plugins = ["my_idea.py"].')
         if not isinstance(self.output, str | None):
@@ -78,7 +78,7 @@ class Recipe:
         self.encoder = self._choose("encoder", "encoder", self._table("encoder"), settings.Nothing)
         self.head = self._choose("head", "head", self._table("head"), settings.Weighting)
         self.constraints = self._collection("constraint", "constraints", self._table("constraints"), settings.Weighting)
-        evaluators = self._table("evaluators") if "evaluators" in draft.table else DEFAULT_EVALUATORS
+        evaluators = self._table("evaluators") if "evaluators" in merged.table else DEFAULT_EVALUATORS
         self.evaluators = self._collection("evaluator", "evaluators", evaluators, settings.Readout)
         if isinstance(shared := self.views.options.get("augmentations"), dict):
             self.views.options["augmentations"] = self._augmentations(shared)
@@ -86,9 +86,9 @@ class Recipe:
     def _augmentations(self, tables: Table) -> Table:
         """With every option filled in, and without those that are switched off."""
         default = options_of(self.views.cls)["augmentations"].default
-        if self.draft.changes_default_augmentations and isinstance(default, dict):
+        if self.merged.changes_default_augmentations and isinstance(default, dict):
             tables = merge(default, tables, ("augmentations",))
-        had_options = {key.split(".")[2] for key in self.draft.origins if re.match(r"views\.augmentations\..+\.", key)}
+        had_options = {key.split(".")[2] for key in self.merged.origins if re.match(r"views\.augmentations\..+\.", key)}
         tables = {label: table for label, table in tables.items() if table is not False or label not in had_options}
         chosen = self._collection("augmentation", "views.augmentations", tables, settings.Nothing)
         return {
@@ -103,7 +103,7 @@ class Recipe:
         except OptionError as error:
             raise UserError(f"augmentations.{error}") from None
 
-    def table_of(self, other: Draft) -> Table:
+    def table_of(self, other: MergedRecipe) -> Table:
         """The table of another recipe, which may name the same components."""
         return Recipe(other, self.registry).table()
 
@@ -127,7 +127,7 @@ class Recipe:
         )
 
     def _table(self, key: str) -> Table:
-        return _must_be_table(self.draft.table.get(key) or {}, key)
+        return _must_be_table(self.merged.table.get(key) or {}, key)
 
     def _name(self, key: str, known: list[str]) -> str:
         name = str(self._table(key).get("name", DEFAULT_NAMES[key]))
@@ -161,7 +161,7 @@ class Recipe:
         options, shared = validate(table, key, cls, common)
         for option, value in options.items():
             if isinstance(value, Path):
-                options[option] = self.draft.folder_of(f"{key}.{option}") / value.expanduser()
+                options[option] = self.merged.folder_of(f"{key}.{option}") / value.expanduser()
         with under(key):
             return Choice(key, name, cls, options, common(**shared))
 

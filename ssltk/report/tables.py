@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ssltk.evaluation.results import numbers_of, score_tables, shown, shown_change
+from ssltk.evaluation.results import formatted, formatted_change, numbers_of, score_tables
 from ssltk.evaluation.scoring import Measurement
 
 MOST_CLASSES = 24
@@ -18,16 +18,21 @@ def score_rows(results: dict[str, Any], domains: list[str]) -> Iterator[dict[str
         baselines = [part.get(name.partition(" ")[0], {}) for part in results.get("baselines", {}).values()]
         for place, (metric, value) in enumerate(numbers_of(scores).items()):
             before = start.get(metric)
-            change = "" if before is None else shown_change(metric, value - before)
+            change = "" if before is None else formatted_change(metric, value - before)
             ends = scores.get("interval") if place == 0 else None
-            interval = " to ".join(shown_change(metric, end) for end in ends or ())
+            interval = " to ".join(formatted_change(metric, end) for end in ends or ())
             yield {
                 "name": name,
                 "metric": metric,
-                "trained": shown(metric, value),
-                "cells": [shown(metric, before), change, interval, *(shown(metric, x.get(metric)) for x in baselines)],
+                "trained": formatted(metric, value),
+                "cells": [
+                    formatted(metric, before),
+                    change,
+                    interval,
+                    *(formatted(metric, x.get(metric)) for x in baselines),
+                ],
                 "domains": [
-                    [shown(metric, part.get("domains", {}).get(domain, {}).get(metric)) for part in (scores, start)]
+                    [formatted(metric, part.get("domains", {}).get(domain, {}).get(metric)) for part in (scores, start)]
                     for domain in domains
                 ],
             }
@@ -52,8 +57,8 @@ def class_table(evaluator: str, measurement: Measurement, start: dict[str, Any])
             {
                 "name": names[label],
                 "images": f"{total:,}",
-                "trained": shown("top1", counts[place] / total),
-                "start": shown("top1", start.get(names[label], {}).get("top1")),
+                "trained": formatted("top1", counts[place] / total),
+                "start": formatted("top1", start.get(names[label], {}).get("top1")),
                 "cells": [(count, _shade(count / total, column == place)) for column, count in enumerate(counts)],
             }
         )

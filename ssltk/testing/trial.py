@@ -20,7 +20,7 @@ from ssltk.hookspecs import hookimpl
 from ssltk.made_up import made_up_batch
 from ssltk.recipe.merge import Table, merge
 from ssltk.recipe.options import options_of
-from ssltk.recipe.reading import Draft
+from ssltk.recipe.reading import MergedRecipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import KINDS, Registry
 from ssltk.training.assembly import Method, assemble
@@ -106,7 +106,7 @@ class Trial:
             "schedule": {"warmup": 0.0},
             "train": {"batch_size": IMAGES},
         }
-        return Recipe(Draft(merge(table, self.changes)), self.registry)
+        return Recipe(MergedRecipe(merge(table, self.changes)), self.registry)
 
     def assembled(self) -> Method:
         method = assemble(self.recipe(), Context(NAMES, load_encoder=tiny_teacher))

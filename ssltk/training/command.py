@@ -30,9 +30,9 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     started, file = time.monotonic(), find_recipe(recipe)
     beside = RunFolder(file.parent)
     unchanged = beside.stored() if file == beside.recipe and beside.is_run else read_recipe(file)
-    draft = unchanged.changed(parse_overrides(overrides), None)
-    with draft.locating(), ExitStack() as stack:
-        asked = Recipe(draft)
+    merged = unchanged.changed(parse_overrides(overrides), None)
+    with merged.locating(), ExitStack() as stack:
+        asked = Recipe(merged)
         hardware.use_cores(asked.train.threads)
         request = Request(asked)
         # A run of format 1 may read the images otherwise, so it is looked for before they are opened.

@@ -13,7 +13,7 @@ from ssltk.recipe.differences import bears_on_training, differences
 from ssltk.recipe.identity import input_digests, plugin_code
 from ssltk.recipe.merge import Table, leaves
 from ssltk.recipe.migrations import migrated
-from ssltk.recipe.reading import SHIPPED, Draft, is_path_key, parse_overrides
+from ssltk.recipe.reading import SHIPPED, MergedRecipe, is_path_key, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder, without_secrets
 
@@ -35,20 +35,20 @@ class Request:
         code = [{"name": x.name, "sha256": x.digest, "trains": x.trains} for x in self.code]
         return {"code": code, "inputs": self.inputs, "listing": self.listing}
 
-    def folder_of_format_1(self, stem: str, unchanged: Draft) -> RunFolder | None:
+    def folder_of_format_1(self, stem: str, unchanged: MergedRecipe) -> RunFolder | None:
         """Its hash is of the overrides as they were typed. Options have been added, so its recipe is compared too."""
         runs = Path.cwd() / "runs"
         old = [folder for folder in _siblings(runs, stem) if folder.has_work and _began_at_format_1(folder)]
         if not old:
             return None
-        then = self._with(_as_format_1(self.recipe.draft))
+        then = self._with(_as_format_1(self.recipe.merged))
         hashed = runs / _named(stem, then._overridden(_as_format_1(unchanged)))
         for folder in sorted(old, key=lambda folder: folder.path != hashed):
             if folder.path == hashed or not then._differences(folder, training_only=True):
                 return folder
         return None
 
-    def default_folder(self, stem: str, unchanged: Draft) -> RunFolder:
+    def default_folder(self, stem: str, unchanged: MergedRecipe) -> RunFolder:
         """runs/<stem>, with a hash if overrides change the training. A run that began under another hash is found."""
         changed, runs = self._overridden(unchanged), Path.cwd() / "runs"
         by_content = {key: self.inputs.get(key, new) for key, new in changed.items() if not is_path_key(key)}
@@ -63,17 +63,17 @@ class Request:
         """A run of format 1 goes on as it began, though defaults and shipped recipes have changed since."""
         if not (folder.has_work and _began_at_format_1(folder)):
             return self
-        draft, stored = self.recipe.draft, folder.stored()
-        origins = {key: file for key, file in draft.origins.items() if not file or not file.is_relative_to(SHIPPED)}
-        if origins == draft.origins:
-            return self._with(_as_format_1(draft))
+        merged, stored = self.recipe.merged, folder.stored()
+        origins = {key: file for key, file in merged.origins.items() if not file or not file.is_relative_to(SHIPPED)}
+        if origins == merged.origins:
+            return self._with(_as_format_1(merged))
         if any(map(_KIND_OF_RUN.fullmatch, self._changed_settings(folder, training_only=True))):
             return self
-        asked = {key: value for key, value in leaves(draft.table) if key in origins or is_path_key(key)}
+        asked = {key: value for key, value in leaves(merged.table) if key in origins or is_path_key(key)}
         table = stored.changed(parse_overrides(asked), None).table
         for section in ("data", "evaluation"):  # Naming the training set again cleared the keys that go with it.
             table[section] = stored.table[section] | table[section]
-        return self._with(Draft(table, draft.origins))
+        return self._with(MergedRecipe(table, merged.origins))
 
     def check(self, folder: RunFolder) -> Changes:
         """Refuse a folder that holds other work. What is returned lengthens the run, or follows a divergence."""
@@ -94,10 +94,10 @@ class Request:
             raise different_run(folder, refused)
         return changes
 
-    def _with(self, draft: Draft) -> "Request":
-        return Request(Recipe(draft, self.recipe.registry))
+    def _with(self, merged: MergedRecipe) -> "Request":
+        return Request(Recipe(merged, self.recipe.registry))
 
-    def _overridden(self, unchanged: Draft) -> dict[str, Any]:
+    def _overridden(self, unchanged: MergedRecipe) -> dict[str, Any]:
         try:
             usual = self.recipe.table_of(unchanged)
         except UserError:  # The overrides mend it.
@@ -183,8 +183,8 @@ def _calms(key: str, old: Any, new: Any) -> bool:
     return key == "train.precision" and new in ("fp32", "bf16")
 
 
-def _as_format_1(draft: Draft) -> Draft:
-    return Draft(migrated(draft.table | {"format": 1}), draft.origins)
+def _as_format_1(merged: MergedRecipe) -> MergedRecipe:
+    return MergedRecipe(migrated(merged.table | {"format": 1}), merged.origins)
 
 
 def _began_at_format_1(folder: RunFolder) -> bool:

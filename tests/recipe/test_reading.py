@@ -14,8 +14,8 @@ def read(text, name="recipe.toml"):
 
 def test_a_path_is_relative_to_the_file_that_names_it_or_to_the_working_directory(tmp_path):
     read('output = "out"\n[data]\ntrain = "images"', "base/parent.toml")
-    draft = read('extends = "../base/parent.toml"\nplugins = ["idea.py"]', "mine/child.toml")
-    assert draft.changed(parse_overrides(["data.val=held"]), None).table == {
+    merged = read('extends = "../base/parent.toml"\nplugins = ["idea.py"]', "mine/child.toml")
+    assert merged.changed(parse_overrides(["data.val=held"]), None).table == {
         "data": {"train": str(tmp_path / "base/images"), "val": str(tmp_path / "held")},
         "plugins": [str(tmp_path / "mine/idea.py")],
     }

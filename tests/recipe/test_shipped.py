@@ -5,7 +5,7 @@ import tomli_w
 import torch
 
 from ssltk.contracts.context import Context, Names
-from ssltk.recipe.reading import SHIPPED, Draft, find_recipe, read_recipe
+from ssltk.recipe.reading import SHIPPED, MergedRecipe, find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 from ssltk.testing.trial import CPU, narrow_head, tiny_teacher
@@ -35,10 +35,10 @@ def shrunk(table):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_shipped_recipe_passes_the_rehearsal_and_its_resolved_form_repeats_it(name):
-    draft = read_recipe(find_recipe(name))
-    table = Recipe(draft, REGISTRY).table()
-    assert Recipe(Draft(tomllib.loads(tomli_w.dumps(table))), REGISTRY).table() == table
-    recipe = Recipe(draft.changed(shrunk(table), None), REGISTRY)
+    merged = read_recipe(find_recipe(name))
+    table = Recipe(merged, REGISTRY).table()
+    assert Recipe(MergedRecipe(tomllib.loads(tomli_w.dumps(table))), REGISTRY).table() == table
+    recipe = Recipe(merged.changed(shrunk(table), None), REGISTRY)
     method = assemble(recipe, Context(Names(("a", "b"), ("one", "other")), size=56, load_encoder=tiny_teacher))
     method.place(CPU, torch.float32)
     rehearse(method, 32, CPU)

@@ -3,14 +3,14 @@ import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
 
 from ssltk import Context
-from ssltk.recipe.reading import Draft, parse_overrides
+from ssltk.recipe.reading import MergedRecipe, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.training.rehearsal import made_up_batch
 from ssltk.views.projective import CORNERS
 
 
 def make(*overrides):
-    recipe = Recipe(Draft().changed(parse_overrides(["views.size=32", *overrides]), None))
+    recipe = Recipe(MergedRecipe().changed(parse_overrides(["views.size=32", *overrides]), None))
     generator = recipe.views.build(Context(build_augmentation=recipe.build_augmentation))
     return generator, generator(made_up_batch(64, 40, 0), torch.Generator().manual_seed(0))
 
