@@ -55,5 +55,5 @@ def test_another_file_is_kept_and_a_missing_extra_is_named(pixels, monkeypatch):
     with pytest.raises(UserError, match="did not write it"):
         ssltk.export(pixels, "mine.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(UserError, match=r"needs onnxscript.*ssltk\[onnx\]"):
+    with pytest.raises(UserError, match=r"needs onnxscript.*pip install .*\[onnx\]"):
         ssltk.export(pixels, "model.onnx")
