@@ -28,3 +28,9 @@ def as_on_a_gpu() -> Iterator[None]:
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting, where that is safe: Apple's GPUs may read the source after it has been freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Compute in a run's precision. For float32 that turns autocast off."""
+    mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)

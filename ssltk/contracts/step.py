@@ -12,6 +12,7 @@ from ssltk.contracts.batch import View
 from ssltk.contracts.context import no_such_layer, no_such_view
 from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.terms import Head
+from ssltk.devices import autocast
 from ssltk.errors import UserError
 
 
@@ -176,8 +177,7 @@ class Step:
             return function(*inputs).float()
 
     def _autocast(self, dtype: torch.dtype) -> torch.autocast:
-        mixed = dtype != torch.float32
-        return torch.autocast(self._labels.device.type, dtype if mixed else None, enabled=mixed)
+        return autocast(self._labels.device, dtype)
 
 
 def _named(layers: dict[str, Tensor], layer: str) -> Tensor:

@@ -13,6 +13,7 @@ from ssltk.contracts.terms import Scatter
 from ssltk.data.bands import Bands
 from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
+from ssltk.devices import autocast
 from ssltk.encoders.framing import frame
 from ssltk.errors import UserError, under
 from ssltk.training.objective import Objective
@@ -31,7 +32,7 @@ def shuffled_rows(count: int) -> Tensor:
 def prepare_terms(objective: Objective, images: Batch, device: torch.device) -> None:
     for term in objective.terms:
         batches = (images.take(rows).to(device) for rows in torch.arange(len(images)).split(64))
-        with under(term.key), _autocast(objective, device):
+        with under(term.key), autocast(device, objective.dtype):
             term.criterion.prepare(batches)
 
 
@@ -46,13 +47,8 @@ def finished_encoder(objective: Objective, source: Source, bands: Bands, skipped
         while batch := list(islice(framed, 8 if device.type == "cpu" else 64)):
             yield to_floats(torch.stack(batch).to(device))
 
-    with _autocast(objective, device):
+    with autocast(device, objective.dtype):
         return encoder.finished(batches())
-
-
-def _autocast(objective: Objective, device: torch.device) -> torch.autocast:
-    mixed = objective.dtype != torch.float32
-    return torch.autocast(device.type, objective.dtype if mixed else None, enabled=mixed)
 
 
 def plateau_check(trainer: Trainer, sample: Sample, batch_size: int) -> Callable[[], dict[str, float]]:
