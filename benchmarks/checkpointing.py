@@ -7,9 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import ssltk
-from measuring import table
+from measuring import table, use_cores
 from ssltk.encoders.adapter import TimmEncoder
-from ssltk.hardware import use_cores
 
 
 def build(checkpointing: bool) -> TimmEncoder:

@@ -46,7 +46,7 @@ def main() -> None:
 
     import torch
 
-    from ssltk.training.precision import choose_precision
+    from ssltk.hardware.precision import choose_precision
     from suites import presenting
     from suites.inputs import Inputs
     from suites.setting import Setting

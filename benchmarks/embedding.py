@@ -16,8 +16,8 @@ from PIL import Image
 import ssltk
 from measuring import alternate, table
 from ssltk.commands.opening import load_model, read_settings
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import open_source
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import frame
 
 BATCH = 8

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from measuring import processor, table
-from ssltk import Context, Features, hardware
+from measuring import processor, table, use_cores
+from ssltk import Context, Features
 from ssltk.data.bands import RGB
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import open_source
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import frame
 from ssltk.encoders.loading import load_encoder
 from ssltk.evaluation.extraction import Tap, extract
@@ -72,7 +72,7 @@ def scaling(arguments: argparse.Namespace) -> None:
         vectors = centres[labels] + 2 * torch.randn(count, 512)
         return Features(vectors, labels, torch.full((count,), -1), tuple(map(str, range(len(centres)))))
 
-    hardware.use_cores(None)
+    use_cores()
     torch.manual_seed(0)
     real, centres = features_of(arguments.images, 32, 10_000), torch.randn(5000, 512)
     rest, val = real.split(0.2)
@@ -88,7 +88,7 @@ def knn(arguments: argparse.Namespace) -> None:
     def peak() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    hardware.use_cores(None)
+    use_cores()
     before, bank, queries = peak(), made_up(arguments.bank), made_up(10_000)
     started, size = time.perf_counter(), bank.vectors.nbytes
     Knn(Context()).score(bank, queries)

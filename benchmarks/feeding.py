@@ -10,12 +10,11 @@ from contextlib import closing
 from itertools import cycle, islice
 from pathlib import Path
 
-from measuring import table
-from ssltk import hardware
+from measuring import table, use_cores
 from ssltk.data.cached import CachedFeed
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import open_source
 from ssltk.data.streamed import StreamedFeed
+from ssltk.data.unreadable import Skipped
 
 
 def main() -> None:
@@ -25,7 +24,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=40)
     parser.add_argument("--cached", help="a source of 32 px images")
     arguments = parser.parse_args()
-    hardware.use_cores(None)
+    use_cores()
     rows = streaming(arguments.photos, arguments.canvas, arguments.batches) if arguments.photos else []
     print(table(["", "measured"], rows + (caching(arguments.cached) if arguments.cached else [])))
 

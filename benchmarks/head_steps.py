@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import ssltk
 from measuring import alternate, table
-from ssltk.hardware import cpu_has_bf16
+from ssltk.hardware.precision import cpu_has_bf16
 from ssltk.registry import Registry
 from ssltk.testing.trial import Trial
 

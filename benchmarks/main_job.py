@@ -11,7 +11,7 @@ import torch
 from measuring import run, table
 from ssltk import Context, Features
 from ssltk.data.canvas import indices
-from ssltk.data.decoding import decode
+from ssltk.data.decoder import decode
 from ssltk.data.sources import open_source
 from ssltk.evaluators.knn import Knn
 

@@ -121,3 +121,13 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("ssltk", "torch", "timm"))
     return f"{markdown(header, rows)}\n\n{processor()}; {versions}"
+
+
+def use_cores(threads: int | None = None) -> None:
+    """Set this process up as the `ssltk` command sets up its own."""
+    import torch
+
+    from ssltk.hardware.cores import cores_per_process, keep_freed_memory
+
+    torch.set_num_threads(threads or cores_per_process())
+    keep_freed_memory()

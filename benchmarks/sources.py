@@ -22,9 +22,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ssltk.data.feeding import open_feed
-from ssltk.data.skipping import Skipped
+from ssltk.data.feeds import open_feed
 from ssltk.data.sources import open_source
+from ssltk.data.unreadable import Skipped
 from ssltk.recipe import settings
 
 SIDE, BATCH = 64, 50

@@ -3,11 +3,8 @@
 Every name here is stable. They load on first use, so that `import ssltk` does not import torch.
 """
 
-from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from ssltk.importing import quick_imports
 
 if TYPE_CHECKING:
     from ssltk.commands.embed import embed as embed
@@ -66,8 +63,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'ssltk' has no attribute {name!r}")
-        with quick_imports() if _HOMES[name].startswith("commands.") else nullcontext():
-            globals()[name] = getattr(import_module(f"ssltk.{_HOMES[name]}"), name)
+        globals()[name] = getattr(import_module(f"ssltk.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

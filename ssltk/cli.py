@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal, TextIO
 import typer
 
 from ssltk.errors import Interrupted, UserError
-from ssltk.importing import quick_imports
 from ssltk.urls import cleaned
 
 app = typer.Typer(
@@ -36,11 +35,18 @@ Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-po
 @contextmanager
 def _importing() -> Iterator[None]:
     """What is imported here lives as long as the process, so the collector need not search it, not even at the exit."""
-    first = "torch" not in sys.modules
-    with quick_imports():
+    if "torch" in sys.modules:  # Another program has called `main`, and the process is its own.
         yield
-        if first:
-            gc.freeze()
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+    from ssltk.hardware.cores import keep_freed_memory
+
+    keep_freed_memory()
 
 
 @app.command()
@@ -80,9 +86,9 @@ def pack(
     """Turn images into shuffled WebDataset shards with a manifest."""
     with _importing():
         from ssltk.commands.pack import read_data_settings
-        from ssltk.data import packing
+        from ssltk.data import packer
     data = read_data_settings(settings or (), layout, max_skipped)
-    packing.pack(source, out_dir, data.layout, max_side, shard_images, data.max_skipped, seed, data)
+    packer.pack(source, out_dir, data.layout, max_side, shard_images, data.max_skipped, seed, data)
 
 
 @app.command("eval")

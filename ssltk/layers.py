@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssltk import distributed
-from ssltk.devices import may_read
-from ssltk.hardware import to_channels_last
+from ssltk.hardware import distributed
+from ssltk.hardware.devices import may_read, to_channels_last
 
 
 def cosine_distance(a: Tensor, b: Tensor) -> Tensor:

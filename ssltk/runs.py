@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ssltk import files, urls
 from ssltk.errors import UserError
 from ssltk.recipe.merge import Table
-from ssltk.recipe.reading import MergedRecipe, read_recipe, shown
+from ssltk.recipe.reader import MergedRecipe, read_recipe, shown
 
 FORMAT = 2
 LOCK_WAIT_SECONDS = 6  # The workers of a killed run take up to five seconds to notice, and hold its lock till then.

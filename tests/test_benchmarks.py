@@ -15,7 +15,7 @@ from contestants import judge
 from contestants.job import Job, Log
 from measuring import on_own_cores, run
 from ssltk.recipe.differences import differences
-from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
+from ssltk.recipe.reader import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import read_metrics
 from suites import constraints, presenting, starting

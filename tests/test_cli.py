@@ -98,16 +98,14 @@ def test_a_traceback_leaves_out_secrets_too(monkeypatch, capsys):
     assert "RuntimeError: https://***@example.invalid/a.tar" in capsys.readouterr().err
 
 
-def test_predict_does_not_import_torchs_compiler_which_still_works_afterwards(finished, images):
+def test_predict_imports_neither_the_training_nor_scikit_learn(finished, images):
     script = """
 import contextlib, sys
 from ssltk.cli import main
 with contextlib.suppress(SystemExit):
     main(sys.argv[1:])
-print("imported:", [name for name in sys.modules if name.startswith(("torch._dynamo", "sklearn", "ssltk.training"))])
-import torch
-print(sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu"), torch.compiler.disable.__module__)
+print("imported:", [name for name in sys.modules if name.startswith(("sklearn", "ssltk.training"))])
 """
     result = python("-c", script, "predict", finished, images / "val", images / "val", "out.csv")
-    assert result.stdout.splitlines()[-2:] == ["imported: []", "True torch.compiler"], result.stderr
+    assert result.stdout.splitlines()[-1] == "imported: []", result.stderr
     assert Path("out.csv").exists()

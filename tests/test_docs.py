@@ -12,7 +12,7 @@ from ssltk import testing
 from ssltk.commands import plugins
 from ssltk.recipe import settings
 from ssltk.recipe.options import options_of
-from ssltk.recipe.reading import find_recipe, read_recipe
+from ssltk.recipe.reader import find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 

@@ -13,9 +13,9 @@ import torch
 from collection import PRELAX, metrics_of
 
 import ssltk
+from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.errors import Interrupted
-from ssltk.made_up import made_up_batch
-from ssltk.recipe.reading import find_recipe, read_recipe
+from ssltk.recipe.reader import find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 from ssltk.testing import check_head
@@ -112,7 +112,7 @@ def test_compiled_and_replayed_steps_train_as_plain_ones_do(train):
 @gpu
 def test_views_are_those_of_the_cpu():
     views = assemble(Recipe(read_recipe(find_recipe("imagenette/byol_prelax"))), ssltk.Context()).views
-    batch = made_up_batch(8, 336, 0)
+    batch = synthetic_batch(8, 336, 0)
     here, there = (views(x, torch.Generator().manual_seed(0)) for x in (batch, batch.to(torch.device("cuda"))))
     for name in here:  # A CPU rounds its crops to bytes, which can tip a pixel over solarisation's threshold.
         assert (here[name].pixels - there[name].pixels.cpu()).abs().mean() < 0.005

@@ -4,11 +4,11 @@ import torch
 
 from contestants import plain_torch
 from contestants.job import Job, Log, serve
-from ssltk import hardware
+from measuring import use_cores
 
 
 def train(job: Job) -> None:
-    hardware.use_cores(None)  # With ssltk's allocator settings, so that nothing flatters the ratio.
+    use_cores()  # With ssltk's allocator settings, so that nothing flatters the ratio.
     encoder, log = plain_torch.encoder(job).to(job.device, memory_format=torch.channels_last), Log(job)
     pixels = torch.randn(job.batch_size, 3, job.size, job.size).to(job.device, memory_format=torch.channels_last)
     while log.progress < 1:

@@ -14,10 +14,10 @@ from timm.data import create_transform
 
 from contestants import plain_torch
 from contestants.job import Job
-from ssltk import hardware
-from ssltk.data.decoding import decode
+from measuring import use_cores
+from ssltk.data.decoder import decode
 from ssltk.data.sources import open_source
-from ssltk.training.precision import choose_precision
+from ssltk.hardware.precision import choose_precision
 
 
 def weights_in(folder: Path) -> dict[str, torch.Tensor]:
@@ -29,7 +29,7 @@ def weights_in(folder: Path) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def main(weights: str, train: str, test: str, device: str, most: str, score_file: str) -> None:
-    hardware.use_cores(None)
+    use_cores()
     job = Job(device=device, precision=choose_precision("auto", device))
     encoder = plain_torch.encoder(job)
     encoder.load_state_dict(weights_in(Path(weights)))

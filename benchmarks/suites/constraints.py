@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 
-from measuring import alternate
-from ssltk import Batch, Context, hardware
+from measuring import alternate, use_cores
+from ssltk import Batch, Context
 from ssltk.contracts.context import Names
-from ssltk.made_up import made_up_batch
-from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
+from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.hardware.precision import DTYPES
+from ssltk.recipe.reader import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
+from ssltk.training.accelerator import accelerating
 from ssltk.training.assembly import assemble
-from ssltk.training.precision import DTYPES, accelerating
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.replay import CudaRecorder
 from ssltk.training.trainer import Trainer
@@ -34,7 +35,7 @@ def _steps(trainer: Trainer, batch: Batch, count: int) -> float:
 
 
 def measure(setting: Setting) -> Iterator[Section]:
-    hardware.use_cores(None)
+    use_cores()
     jobs, size, count = {}, setting.amount(64, 128, 4), setting.amount(1, 20, 1)
     with accelerating(setting.precision) as (accelerator, precision):
         for name, overrides in VARIANTS.items():
@@ -45,7 +46,7 @@ def measure(setting: Setting) -> Iterator[Section]:
             trainer = Trainer(
                 method, recipe, accelerator, 10**6, recorder=CudaRecorder() if device.type == "cuda" else None
             )
-            jobs[name] = partial(_steps, trainer, made_up_batch(size, 32, 2).to(device), count)
+            jobs[name] = partial(_steps, trainer, synthetic_batch(size, 32, 2).to(device), count)
         seconds = alternate(jobs, setting.amount(2, 2, 1) * setting.rounds)
     rows = {name: {"ratio to BYOL": x / seconds["BYOL"], "seconds a step": x / count} for name, x in seconds.items()}
     yield Section(f"Constraints on cifar10/byol, {precision}, batch {size}", rows)

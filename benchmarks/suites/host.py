@@ -10,11 +10,11 @@ import torch
 from contestants.job import Job
 from measuring import alternate
 from ssltk import Context
-from ssltk.made_up import made_up_batch
-from ssltk.recipe.reading import find_recipe, read_recipe
+from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.recipe.reader import find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
+from ssltk.training.accelerator import accelerating
 from ssltk.training.assembly import assemble
-from ssltk.training.precision import accelerating
 from ssltk.training.replay import Replay
 from ssltk.training.trainer import Trainer
 from suites.setting import Section, Setting
@@ -29,7 +29,7 @@ def measure(setting: Setting) -> Iterator[Section]:
 def _host_part(setting: Setting) -> Section:
     """The draws, the schedule, and the copies into the recording's tensors."""
     torch.set_num_threads(1)
-    recipe, batch = Recipe(read_recipe(find_recipe("cifar10/byol"))), made_up_batch(512, 32, 0)
+    recipe, batch = Recipe(read_recipe(find_recipe("cifar10/byol"))), synthetic_batch(512, 32, 0)
     with accelerating(setting.precision) as (accelerator, _):
         method = assemble(recipe, Context())
         method.place(accelerator.device, torch.float32)

@@ -14,7 +14,7 @@ from webdataset import TarWriter
 
 from ssltk import files
 from ssltk.data.canvas import collate, stretch
-from ssltk.data.decoding import decode, format_of
+from ssltk.data.decoder import decode, format_of
 from ssltk.data.records import Record
 from ssltk.data.sources import open_source
 

@@ -13,7 +13,7 @@ from ssltk.errors import UserError
 from ssltk.evaluation.results import SHARES, numbers_of, score_tables
 from ssltk.recipe.differences import significant
 from ssltk.report import plots
-from ssltk.report.rendering import render
+from ssltk.report.html import render
 from ssltk.runs import RunFolder, read_metrics
 
 MARKS = ("<title>Comparison · ssltk</title>", "Runs that differ only in their seed")

@@ -12,7 +12,7 @@ from ssltk.commands.domains import align, stored_means
 from ssltk.commands.features import Embedder
 from ssltk.commands.opening import ModelName, load_model, open_images, read_settings
 from ssltk.commands.outputs import checked_output
-from ssltk.recipe.reading import Overrides
+from ssltk.recipe.reader import Overrides
 
 
 class Embedding(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 
 from ssltk import console, files
 from ssltk.commands.opening import ModelName, load_model, read_settings
-from ssltk.data.skipping import Skipped
+from ssltk.data.unreadable import Skipped
 from ssltk.errors import OptionError
 from ssltk.evaluation.results import announce
 from ssltk.evaluation.scorer import Scorer
 from ssltk.evaluation.sets import open_sets
 from ssltk.recipe.merge import Table, leaves, merge
-from ssltk.recipe.reading import Overrides, parse_overrides, shown
+from ssltk.recipe.reader import Overrides, parse_overrides, shown
 from ssltk.runs import RunFolder
 
 

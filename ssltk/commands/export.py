@@ -22,11 +22,11 @@ from ssltk.commands.features import Embedder
 from ssltk.commands.labelled import Learned, check_labels, learn
 from ssltk.commands.opening import Model, ModelName, load_model, open_images, read_settings
 from ssltk.commands.outputs import checked_output
+from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.errors import OptionError, UserError, unknown
 from ssltk.evaluation.alignment import Means
 from ssltk.evaluation.extraction import Tap
-from ssltk.made_up import made_up_batch
-from ssltk.recipe.reading import Overrides
+from ssltk.recipe.reader import Overrides
 
 PRODUCER, OPSET, TOLERANCE = "ssltk", 18, 1e-3
 MOST_BYTES = 2**31 - 1
@@ -85,7 +85,7 @@ def export(
     means = _means_to_subtract(loaded, learned.means if learned else stored_means(loaded, layer), domain)
     deployed = Deployed(loaded.encoder.cpu(), Tap(layer), means, learned.classifier if learned else None).eval()
     size, channels = loaded.context.size, loaded.context.channels
-    pixels = made_up_batch(6, size, 0, channels=channels).pixels / 255
+    pixels = synthetic_batch(6, size, 0, channels=channels).pixels / 255
     content = _converted(deployed, pixels[:2], _metadata(loaded, learned))
     difference = _compare(content, deployed, [pixels[2:3], pixels[3:]])
     with files.replacing(file, _is_export) as draft:

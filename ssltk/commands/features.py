@@ -17,8 +17,8 @@ from ssltk import console
 from ssltk.commands.cache import Cache
 from ssltk.commands.opening import Model
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import Framed, frame
 from ssltk.evaluation.extraction import Tap, extract, without_content
 

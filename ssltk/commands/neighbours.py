@@ -16,12 +16,12 @@ from ssltk.commands.domains import align, less_nearest_mean, stored_means
 from ssltk.commands.features import Embedded, Embedder
 from ssltk.commands.opening import ModelName, load_model, open_images, read_settings
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source, open_source
+from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError
 from ssltk.evaluation.alignment import Means
 from ssltk.evaluators.nearest import nearest
-from ssltk.recipe.reading import Overrides
+from ssltk.recipe.reader import Overrides
 
 
 class Neighbour(NamedTuple):

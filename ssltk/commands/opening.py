@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssltk import console, hardware
+from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import WEIGHTS, Encoder
 from ssltk.data.bands import RGB, Bands, bands_for, choose_bands
 from ssltk.data.sources import Source, open_source
-from ssltk.encoders.creation import export_folder
 from ssltk.encoders.export import read_extras
+from ssltk.encoders.layer_shapes import measure_layers
 from ssltk.encoders.loading import load_encoder
-from ssltk.encoders.measuring import measure_layers
+from ssltk.encoders.timm_models import export_folder
 from ssltk.errors import OptionError, UserError, unknown
+from ssltk.hardware.devices import choose_device, to_channels_last
 from ssltk.recipe.merge import Table, leaves
-from ssltk.recipe.reading import MergedRecipe, Overrides, parse_overrides
+from ssltk.recipe.reader import MergedRecipe, Overrides, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.recipe.settings import Data
 from ssltk.registry import Registry
@@ -80,15 +81,14 @@ def open_images(name: ModelName, recipe: Recipe, spec: Any, *, labelled: bool = 
 def load_model(name: ModelName, recipe: Recipe, source: Source | None) -> Model:
     """`source` decides the bands of a model that recorded none."""
     with recipe.merged.locating():
-        hardware.use_cores(recipe.train.threads)
-        bands, device = _choose_bands(name, recipe.data, source), hardware.best_device()
+        bands, device = _choose_bands(name, recipe.data, source), choose_device()
         size, layers = recipe.merged.table.get("views", {}).get("size"), recipe.encoder.options.get("layers", ())
         if not isinstance(size, int | None):
             raise OptionError("views.size", "give a number of pixels. The model's own size is the default.")
         own = copy.deepcopy(name) if isinstance(name, Encoder) else name  # Any other module is copied as it is loaded.
         channels = bands.count if source or bands != RGB else None
         encoder = load_encoder(own, size, channels, layers=layers, registry=recipe.registry)
-        hardware.to_channels_last(encoder.to(device))
+        to_channels_last(encoder.to(device))
         size, channels = encoder.size, getattr(encoder, "channels", bands.count)
         context = Context(
             size=size, views={"x1": size}, layers=measure_layers(encoder, size, channels), channels=channels

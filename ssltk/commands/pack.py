@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ssltk.errors import OptionError, unknown
 from ssltk.recipe.merge import leaves
 from ssltk.recipe.options import validate
-from ssltk.recipe.reading import MergedRecipe, parse_overrides
+from ssltk.recipe.reader import MergedRecipe, parse_overrides
 from ssltk.recipe.settings import Data
 
 KEYS = ("data.layout", "data.columns", "data.root", "data.minus_one", "data.max_skipped")

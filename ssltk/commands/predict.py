@@ -21,7 +21,7 @@ from ssltk.data.records import Record
 from ssltk.errors import UserError
 from ssltk.evaluation.alignment import NO_DOMAIN
 from ssltk.evaluators.nearest import nearest
-from ssltk.recipe.reading import Overrides
+from ssltk.recipe.reader import Overrides
 
 TO_LABEL, CANDIDATES, SHOWN, ROWS_AT_ONCE = 50, 2000, 3, 4096
 COLUMNS = ("key", "label", "confidence")

@@ -8,7 +8,7 @@ from torch import Tensor
 from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Constraint
-from ssltk.encoders.tuning import last_frozen_stage, run_after
+from ssltk.encoders.frozen_stages import last_frozen_stage, run_after
 from ssltk.heads.siamese import ViewNames, chosen_views
 from ssltk.layers import Frozen, cosine_distance
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ssltk.devices import moved
+from ssltk.hardware.devices import moved
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ssltk import distributed
 from ssltk.contracts.batch import View
 from ssltk.contracts.context import no_such_layer, no_such_view
 from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.terms import Head
-from ssltk.devices import autocast
 from ssltk.errors import UserError
+from ssltk.hardware import distributed
+from ssltk.hardware.precision import autocast
 
 
 class Model(Protocol):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ssltk import distributed
 from ssltk.contracts.batch import Batch, Layout, View, to_floats
 from ssltk.contracts.context import Context
-from ssltk.devices import moved
+from ssltk.hardware import distributed
+from ssltk.hardware.devices import moved
 
 Draws = Any
 """Tensors in any nesting of dicts, lists and tuples, with the same shapes at every step."""

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ssltk import console
-from ssltk.data import decoding, survey
+from ssltk.data import decoder, survey
 from ssltk.data.ranges import estimate_ranges
 from ssltk.data.raster import Raster, Unreadable
 from ssltk.data.records import Content
+from ssltk.data.resize import Pixels
 from ssltk.data.sources import Source
 from ssltk.errors import OptionError, UserError
 from ssltk.recipe import settings
-from ssltk.resizing import Pixels
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Bands:
 
     def load(self, content: Content, side: int | None = None) -> Pixels:
         """8-bit RGB or, with ranges, float32 [height, width, channels] from 0 to 1, where one band stays one."""
-        image = decoding.read(content, side, self.pages_are_bands, self.alpha_is_band)
+        image = decoder.read(content, side, self.pages_are_bands, self.alpha_is_band)
         if not self.ranges:
             if not isinstance(image, Raster):
                 return image

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssltk import distributed
 from ssltk.contracts.batch import Batch
 from ssltk.data import workers
 from ssltk.data.bands import RGB, Bands
-from ssltk.data.preloading import preload
-from ssltk.data.skipping import Skipped
+from ssltk.data.preloader import preload
 from ssltk.data.sources import Source
+from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError
+from ssltk.hardware import distributed
 from ssltk.seeds import derive
 
 GATHERING_WORKERS = 2

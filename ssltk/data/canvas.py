@@ -11,7 +11,7 @@ from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Inventory
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.records import Record
-from ssltk.resizing import Pixels, as_image, resized, size_of
+from ssltk.data.resize import Pixels, as_image, resized, size_of
 
 Stretched = tuple[np.ndarray, float]
 """[canvas, canvas, channels], and the image's true aspect."""

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ssltk import distributed
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Names
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.canvas import Facts, as_batch, stretch
-from ssltk.data.decoding import Unreadable, bytes_in_memory
+from ssltk.data.decoder import Unreadable, bytes_in_memory
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Part, Source
+from ssltk.data.unreadable import Skipped
 from ssltk.data.workers import AHEAD, loaded
 from ssltk.errors import UserError
+from ssltk.hardware import distributed
 from ssltk.seeds import derive
 
 BLOCK_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from ssltk import console
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.raster import Header, Raster, Unreadable
 from ssltk.data.records import Record
 from ssltk.data.sources import Part, Source
@@ -44,14 +44,14 @@ def _sample_part(part: Part, count: int, most_images: int, most_bytes: int) -> l
             slot = index if index < count else rng.randrange(index + 1)
             if slot < count:
                 kept[slot : slot + 1] = [record]
-            size += decoding.bytes_in_memory(record.content)
+            size += decoder.bytes_in_memory(record.content)
             if size > most_bytes:
                 break
     return kept
 
 
 def _with_headers(records: Sequence[Record], pages: bool = False) -> Seen:
-    return [(record, header) for record in records if (header := decoding.header_of(record.content, pages))]
+    return [(record, header) for record in records if (header := decoder.header_of(record.content, pages))]
 
 
 def with_pages(seen: Seen, channels: tuple[int, ...] | None) -> tuple[Seen, bool]:
@@ -83,7 +83,7 @@ def alpha_is_band(seen: Seen, channels: tuple[int, ...] | None) -> bool:
     if channels:
         return True  # It is a band, and is left out.
     every = ",".join(map(str, range(last + 1)))
-    if not decoding.is_tiff(records[0].content):
+    if not decoder.is_tiff(records[0].content):
         console.say("note", f"alpha is read as transparency. If it is a band, set data.channels=[{every}]")
         return False
     console.say("note", "the band that the TIFFs call alpha is seldom opaque or clear, so it is read as a channel")
@@ -134,7 +134,7 @@ def _rasters(records: Sequence[Record], pixels: int, pages: bool = False) -> Ite
         if decoded > MOST_DECODED and index >= 8:
             return
         with suppress(Unreadable):
-            image = decoding.read(record.content, 1, pages, alpha=True)
+            image = decoder.read(record.content, 1, pages, alpha=True)
             if isinstance(image, Raster):
                 decoded += image.values.nbytes
                 yield image.thinned(pixels * image.values.shape[2])

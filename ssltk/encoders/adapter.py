@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import WEIGHTS, Encoder, no_patches, plain_weights
-from ssltk.encoders import tuning
-from ssltk.encoders.creation import LOCAL, ModelSource, find_model, find_stock_model
-from ssltk.encoders.masking import Masking, check_divides, patch_side
+from ssltk.encoders import frozen_stages
+from ssltk.encoders.hidden_patches import Masking, check_divides, patch_side
 from ssltk.encoders.modules import TICKET, ModuleSource, module_of
 from ssltk.encoders.stages import LayerReader
+from ssltk.encoders.timm_models import LOCAL, ModelSource, find_model, find_stock_model
 from ssltk.encoders.whitening import add_whitening
 from ssltk.errors import UserError
 
@@ -82,7 +82,7 @@ class TimmEncoder(Encoder):
 
         freeze = self.pretrained if freeze is None else freeze
         if freeze:
-            tuning.freeze_through(self.model, self.reader.stages, freeze)
+            frozen_stages.freeze_through(self.model, self.reader.stages, freeze)
         if not isinstance(freeze, str):
             for parameter in self._refitted_stem():
                 parameter.requires_grad_(True)
@@ -113,7 +113,7 @@ class TimmEncoder(Encoder):
     def parameter_groups(self) -> list[dict[str, Any]]:
         if self.layer_decay == 1:
             return []
-        above = tuning.stages_above(self.model, self.reader.stages) | dict.fromkeys(self._refitted_stem(), 0)
+        above = frozen_stages.stages_above(self.model, self.reader.stages) | dict.fromkeys(self._refitted_stem(), 0)
         return [{"params": [parameter], "lr_scale": self.layer_decay**count} for parameter, count in above.items()]
 
     def no_weight_decay(self) -> set[str]:

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from ssltk import files
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
+from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.errors import OptionError, UserError
-from ssltk.made_up import made_up_batch
 
 NOTES, FORMAT = "ssltk.json", 2
 
@@ -22,7 +22,7 @@ NOTES, FORMAT = "ssltk.json", 2
 def export(encoder: Encoder, folder: Path, context: Context, options: dict[str, Any]) -> None:
     """A model that was patched after it was built loads cleanly and gives other features, so the export is reloaded."""
     original, size = copy.deepcopy(encoder).cpu().eval(), encoder.size or context.size
-    pixels = made_up_batch(2, size, 0, channels=context.channels).pixels / 255
+    pixels = synthetic_batch(2, size, 0, channels=context.channels).pixels / 255
     with files.replacing(folder) as draft:
         draft.mkdir()
         _write(original, draft)

@@ -12,9 +12,9 @@ from torchvision.transforms.functional import center_crop
 from ssltk.contracts.encoder import Encoder
 from ssltk.data.bands import Bands
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped, readable
-from ssltk.hardware import best_device
-from ssltk.resizing import Pixels, resized, size_of
+from ssltk.data.resize import Pixels, resized, size_of
+from ssltk.data.unreadable import Skipped, readable
+from ssltk.hardware.devices import choose_device
 
 Framed = tuple[Record, Tensor]
 LONGEST_ASPECT = 50
@@ -29,7 +29,7 @@ def frame(records: Iterable[Record], encoder: Encoder, size: int, bands: Bands, 
     def framed(record: Record) -> Tensor:
         return framing(bands.load(record.content, side)).expand(bands.count, -1, -1)
 
-    return readable(records, framed, skipped, torch.get_num_threads(), ahead=best_device().type != "cpu")
+    return readable(records, framed, skipped, torch.get_num_threads(), ahead=choose_device().type != "cpu")
 
 
 class Framing:

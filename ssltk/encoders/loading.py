@@ -12,8 +12,8 @@ from torch import nn
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.encoders.adapter import TimmEncoder, source_of
-from ssltk.encoders.creation import export_folder, find_model
 from ssltk.encoders.export import load_export
+from ssltk.encoders.timm_models import export_folder, find_model
 from ssltk.errors import UserError
 from ssltk.recipe.options import validate
 from ssltk.registry import Registry

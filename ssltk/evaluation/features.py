@@ -11,13 +11,13 @@ from torch import Tensor
 from ssltk.contracts.encoder import Encoder
 from ssltk.data.bands import Bands
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import Framed, frame
 from ssltk.errors import UserError
 from ssltk.evaluation import alignment
 from ssltk.evaluation.extraction import Tap, as_digests, extract
-from ssltk.evaluation.scoring import Vectors
+from ssltk.evaluation.measurement import Vectors
 from ssltk.evaluation.splits import Splits
 
 

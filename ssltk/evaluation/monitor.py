@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ssltk.contracts.context import Context
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import Framed
 from ssltk.evaluation.extraction import Tap, as_digests, extract, without_content
 from ssltk.evaluation.features import Candidate
-from ssltk.evaluation.scoring import Measurement, Vectors
+from ssltk.evaluation.measurement import Measurement, Vectors
 from ssltk.evaluation.splits import Splits
 from ssltk.evaluators.knn import Knn
 from ssltk.layers import keeping_modes, spread

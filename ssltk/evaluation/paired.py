@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ssltk.evaluation.scoring import Measurement
+from ssltk.evaluation.measurement import Measurement
 
 Interval = tuple[float, float]
 Z = 1.96

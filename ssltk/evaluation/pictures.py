@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ssltk.data.bands import Bands
 from ssltk.data.records import Record
-from ssltk.evaluation.evaluators import Findings
 from ssltk.evaluation.extraction import Tap
 from ssltk.evaluation.features import Images
+from ssltk.evaluation.findings import Findings
+from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.results import TRAINED
-from ssltk.evaluation.scoring import Measurement
 
 
 @dataclass

@@ -11,22 +11,22 @@ from ssltk import console, runs
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.data.bands import RGB, Bands
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.export import export, load_export, write_extras
 from ssltk.encoders.loading import load_encoder
 from ssltk.errors import OptionError, UserError, under
 from ssltk.evaluation import alignment, notes, trained_labels, verdict
-from ssltk.evaluation.evaluators import Evaluators, Findings
 from ssltk.evaluation.extraction import Tap
 from ssltk.evaluation.features import Candidate, Images, SetFeatures, read_set
+from ssltk.evaluation.findings import Evaluators, Findings
 from ssltk.evaluation.monitor import Monitor
 from ssltk.evaluation.pictures import Pictures
 from ssltk.evaluation.results import START, TRAINED
 from ssltk.evaluation.sets import check_alignable, open_sets
 from ssltk.evaluation.splits import Splits
 from ssltk.evaluation.start import fit_norms, mixed_batches, needs_fitting
-from ssltk.hardware import to_channels_last
+from ssltk.hardware.devices import to_channels_last
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
 

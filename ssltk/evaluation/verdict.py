@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.paired import Comparison, compare
 from ssltk.evaluation.results import SHARES, START, TRAINED, formatted, formatted_change
-from ssltk.evaluation.scoring import Measurement
 from ssltk.evaluators.rankme import effective_rank
 from ssltk.layers import spread
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ssltk import console
 from ssltk.contracts.evaluator import Features
-from ssltk.evaluators.whitening import Whitening
+from ssltk.evaluators.preconditioner import Whitening
 
 PENALTIES, USUAL_PENALTY = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6), 1e-2
 FEWEST_TO_TUNE, MOST_CLASSES_TO_TUNE = 200, 200

@@ -14,7 +14,7 @@ from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Term
 from ssltk.errors import UserError
 from ssltk.heads.dino import GLOBAL_VIEWS, Dino
-from ssltk.heads.masking import block_mask, patch_size, patches_a_side
+from ssltk.heads.patch_masks import block_mask, patch_size, patches_a_side
 from ssltk.heads.siamese import chosen_views
 from ssltk.recipe.options import Share
 

@@ -13,8 +13,8 @@ from ssltk.contracts.batch import Batch, to_floats
 from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Criterion, Head
-from ssltk.devices import may_read
 from ssltk.errors import UserError
+from ssltk.hardware.devices import may_read
 from ssltk.heads.siamese import ViewNames, chosen_views
 from ssltk.layers import Frozen, cosine_distance
 from ssltk.recipe.options import Share

@@ -14,7 +14,7 @@ from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Head
 from ssltk.errors import UserError
-from ssltk.heads.masking import lowest, patch_size, patches_a_side
+from ssltk.heads.patch_masks import lowest, patch_size, patches_a_side
 
 
 class Mae(Head):

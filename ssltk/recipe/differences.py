@@ -2,24 +2,9 @@
 
 from typing import Any
 
+from ssltk.recipe.marks import Mark
 from ssltk.recipe.merge import Table, leaves
-
-INCIDENTAL = (
-    "format",
-    "plugins",
-    "data.workers",
-    "data.max_skipped",
-    "evaluation.every",
-    "evaluation.report",
-    "train.checkpoint_every",
-    "train.compile",
-    "train.log_every",
-    "train.profile",
-    "train.replay",
-    "train.threads",
-    "train.trackers",
-)
-SCORING = ("evaluators", "evaluation", "data.val", "data.align_domains")
+from ssltk.recipe.settings import marks_of
 
 
 def differences(old: Table, new: Table, *, training_only: bool = False) -> dict[str, tuple[Any, Any]]:
@@ -31,7 +16,7 @@ def differences(old: Table, new: Table, *, training_only: bool = False) -> dict[
 
 def significant(table: Table, *, training_only: bool = False) -> dict[str, Any]:
     """The dotted keys that bear on a run's results or, with `training_only`, on its weights."""
-    keys = {key: value for key, value in leaves(table) if not _is_under(key, INCIDENTAL)}
+    keys = {key: value for key, value in leaves(table) if Mark.INCIDENTAL not in marks_of(key)}
     if training_only:
         watched = ("data.val",) if table.get("schedule", {}).get("name") == "plateau" else ()
         keys = {key: value for key, value in keys.items() if bears_on_training(key) or _is_under(key, watched)}
@@ -42,7 +27,7 @@ def significant(table: Table, *, training_only: bool = False) -> dict[str, Any]:
 
 
 def bears_on_training(key: str) -> bool:
-    return not _is_under(key, SCORING)
+    return Mark.SCORING not in marks_of(key)
 
 
 def _is_under(key: str, parents: tuple[str, ...]) -> bool:

@@ -16,7 +16,7 @@ from torch import nn
 from ssltk.recipe.differences import bears_on_training
 from ssltk.recipe.merge import leaves
 from ssltk.recipe.objects import Given
-from ssltk.recipe.reading import is_path_key
+from ssltk.recipe.reader import is_path_key
 from ssltk.recipe.resolved import Recipe
 
 

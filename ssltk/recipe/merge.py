@@ -3,26 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ssltk.recipe.settings import cleared_by
+
 Table = dict[str, Any]
 
 DEFAULT_NAMES = {"views": "multi_view", "encoder": "timm", "head": "byol", "optimizer": "adamw", "schedule": "cosine"}
 COLLECTIONS = ("constraints", "evaluators", "augmentations")
-CLEARS: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("train", "epochs"): ("steps",),
-    ("train", "steps"): ("epochs",),
-    ("data", "train"): ("val", "layout"),
-    ("evaluation", "train"): ("val", "layout"),
-}
 
 
 def merge(inherited: Table, changes: Table, path: tuple[str, ...] = ()) -> Table:
     """Lay `changes` over `inherited`, changing neither."""
     merged = {} if renames(inherited, changes, path) else dict(inherited)
-    for key in changes:
-        for cleared in CLEARS.get((*path, key), ()):
+    for key, value in changes.items():
+        for cleared in cleared_by((*path, key), changed=value != inherited.get(key)):
             merged.pop(cleared, None)
-    if path == ("encoder",) and changes.get("model", inherited.get("model")) != inherited.get("model"):
-        merged.pop("args", None)  # Or resnet50 would quietly get the narrow widths of the model that it replaces.
     for key, value in changes.items():
         old = merged.get(key)
         if value is True and path and path[-1] in COLLECTIONS:

@@ -7,13 +7,12 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from ssltk.errors import OptionError, unknown
-from ssltk.recipe.merge import leaves
-from ssltk.recipe.objects import Given
+from ssltk.recipe.objects import Given, is_plain
 
 Share = Annotated[float, Field(ge=0, le=1)]
 REQUIRED = inspect.Parameter.empty
@@ -30,7 +29,7 @@ class Option:
             if _takes_objects(self.annotation):
                 return value.value
             raise OptionError(key, f"a Python {type(value.value).__name__} is not valid here.")
-        if isinstance(value, dict) and any(isinstance(item, Given) for _, item in leaves(value)):
+        if isinstance(value, dict) and not is_plain(value):
             return value  # A table of components, one of them a class. Each is validated as it is built.
         # Strict JSON mode takes a list for a tuple and 1 for 1.0, but not "1" or true for a number.
         adapter = TypeAdapter(list[self.annotation], config=ConfigDict(strict=True, allow_inf_nan=False))  # type: ignore[name-defined]
@@ -82,6 +81,8 @@ def _value(option: Option, table: dict[str, Any], key: str) -> Any:
 
 def _takes_objects(annotation: Any) -> bool:
     """An object may stand for a name."""
+    if get_origin(annotation) is Annotated:
+        return _takes_objects(annotation.__origin__)
     return annotation in (str, Any) or str in get_args(annotation)
 
 

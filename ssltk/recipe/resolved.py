@@ -16,7 +16,7 @@ from ssltk.recipe.merge import DEFAULT_NAMES, Table, merge
 from ssltk.recipe.migrations import FORMAT
 from ssltk.recipe.objects import Given, is_plain, name_of
 from ssltk.recipe.options import options_of, validate
-from ssltk.recipe.reading import MergedRecipe
+from ssltk.recipe.reader import MergedRecipe
 from ssltk.registry import KINDS, Registry
 
 SCHEDULES = ("cosine", "constant", "plateau")

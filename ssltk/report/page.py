@@ -14,12 +14,12 @@ from ssltk.contracts.batch import View
 from ssltk.contracts.terms import Scatter
 from ssltk.data.bands import Bands
 from ssltk.data.records import in_order
-from ssltk.data.skipping import Skipped
+from ssltk.data.unreadable import Skipped
 from ssltk.evaluation.pictures import Pictures
 from ssltk.evaluation.results import advice_in, score_tables, start_name
 from ssltk.evaluators.nearest import nearest
 from ssltk.report import plots, tables
-from ssltk.report.rendering import render
+from ssltk.report.html import render
 from ssltk.report.tsne import tsne
 from ssltk.runs import RunFolder
 

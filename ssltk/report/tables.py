@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.results import formatted, formatted_change, numbers_of, score_tables
-from ssltk.evaluation.scoring import Measurement
 
 MOST_CLASSES = 24
 RIGHT, WRONG = "44, 138, 68", "197, 58, 43"

@@ -19,8 +19,8 @@ from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Head
 from ssltk.encoders.export import export
 from ssltk.errors import UserError
+from ssltk.evaluation.measurement import scores_of
 from ssltk.evaluation.results import numbers_of
-from ssltk.evaluation.scoring import scores_of
 from ssltk.hookspecs import hookimpl
 from ssltk.testing.replaying import check_replay
 from ssltk.testing.trial import (

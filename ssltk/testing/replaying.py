@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssltk.devices import as_on_a_gpu
+from ssltk.hardware.devices import as_on_a_gpu
 from ssltk.testing.emulation import EmulatedRecorder
 from ssltk.testing.trial import CPU, Trial, advance, expect
 from ssltk.training.rehearsal import rehearse

@@ -12,15 +12,16 @@ from accelerate import Accelerator
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from ssltk import distributed, patches
+from ssltk import patches
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
+from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.hardware import distributed
 from ssltk.hookspecs import hookimpl
-from ssltk.made_up import made_up_batch
 from ssltk.recipe.merge import Table, merge
 from ssltk.recipe.options import options_of
-from ssltk.recipe.reading import MergedRecipe
+from ssltk.recipe.reader import MergedRecipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import KINDS, Registry
 from ssltk.training.assembly import Method, assemble
@@ -130,7 +131,7 @@ class Trial:
 
 def batch_at(step: int) -> Batch:
     """This process's share of a made-up batch."""
-    whole = made_up_batch(IMAGES, SIZE, len(NAMES.domains), len(NAMES.classes), seed=step)
+    whole = synthetic_batch(IMAGES, SIZE, len(NAMES.domains), len(NAMES.classes), seed=step)
     return whole.take(torch.arange(IMAGES)[distributed.own_rows(IMAGES // distributed.processes())])
 
 

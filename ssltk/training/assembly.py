@@ -12,10 +12,10 @@ from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
+from ssltk.encoders.layer_shapes import measure_layers
 from ssltk.encoders.loading import load_encoder
-from ssltk.encoders.measuring import measure_layers
 from ssltk.errors import OptionError
-from ssltk.hardware import to_channels_last
+from ssltk.hardware.devices import to_channels_last
 from ssltk.layers import keeping_modes
 from ssltk.recipe import objects
 from ssltk.recipe.resolved import Recipe

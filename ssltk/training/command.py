@@ -5,18 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ssltk import console, distributed, hardware
+from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.data.sources import Source, open_source
 from ssltk.encoders.export import load_export
 from ssltk.errors import OptionError, under
-from ssltk.recipe.reading import Overrides, find_recipe, parse_overrides, read_recipe, shown
+from ssltk.hardware import distributed
+from ssltk.hardware.cores import using_cores
+from ssltk.recipe.reader import Overrides, find_recipe, parse_overrides, read_recipe, shown
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
 from ssltk.training import summary
-from ssltk.training.precision import accelerating
+from ssltk.training.accelerator import accelerating
 from ssltk.training.provenance import check_unchanged
-from ssltk.training.resuming import Request
+from ssltk.training.request import Request
 from ssltk.training.run import Run
 
 
@@ -33,7 +35,7 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     merged = unchanged.changed(parse_overrides(overrides), None)
     with merged.locating(), ExitStack() as stack:
         asked = Recipe(merged)
-        hardware.use_cores(asked.train.threads)
+        stack.enter_context(using_cores(asked.train.threads))
         request = Request(asked)
         # A run of format 1 may read the images otherwise, so it is looked for before they are opened.
         known = RunFolder(Path(asked.output)) if asked.output else request.folder_of_format_1(file.stem, unchanged)
@@ -44,7 +46,8 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
         folder = known or request.default_folder(file.stem, unchanged)
         changes = request.check(folder)
         if changes or not folder.finished:
-            accelerator, precision = stack.enter_context(accelerating(request.recipe.train.precision))
+            settings = request.recipe.train
+            accelerator, precision = stack.enter_context(accelerating(settings.precision, settings.device))
             run = Run(request, folder, source, accelerator, precision, started)
 
             def claim() -> bool:

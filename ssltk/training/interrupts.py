@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from ssltk import distributed
+from ssltk.hardware import distributed
 
 
 class Interrupts:

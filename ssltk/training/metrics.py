@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssltk import distributed
 from ssltk.contracts.batch import Batch
 from ssltk.errors import Diverged, UserError
+from ssltk.hardware import distributed
 
 MOST_PENDING = 100
 

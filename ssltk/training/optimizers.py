@@ -10,7 +10,7 @@ import torch
 
 from ssltk import patches
 from ssltk.errors import OptionError, unknown
-from ssltk.hardware import cpu_has_bf16
+from ssltk.hardware.precision import cpu_has_bf16
 from ssltk.recipe import settings
 from ssltk.training.objective import Objective
 

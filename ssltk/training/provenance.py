@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ssltk import files, runs
 from ssltk.data.cached import CachedFeed
-from ssltk.data.preloading import content_fingerprint
+from ssltk.data.preloader import content_fingerprint
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
 from ssltk.evaluation.sets import open_sets

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
+from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.contracts.terms import Term
 from ssltk.contracts.views import on_device
 from ssltk.errors import OptionError, UserError, under
-from ssltk.made_up import made_up_batch
 from ssltk.training.assembly import Method
 from ssltk.training.objective import Weighted
 from ssltk.training.resolution import reduced, reduced_side
@@ -45,7 +45,7 @@ def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool
         if waits:
             obstacles.append(f"{key}, or what it calls, reads a tensor's value in {waits[0]}")
 
-    batch = made_up_batch(IMAGES, canvas, objective.domain_count, channels=method.context.channels).to(device)
+    batch = synthetic_batch(IMAGES, canvas, objective.domain_count, channels=method.context.channels).to(device)
     with under("views"):
         draws = on_device(method.draw(batch, torch.Generator().manual_seed(0), device), device)
     with trying("views"):

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ssltk import console, distributed, patches
+from ssltk import console, patches
 from ssltk.errors import OptionError
+from ssltk.hardware import distributed
 from ssltk.recipe import settings
 
 WARM_UP = 2

@@ -12,19 +12,21 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from ssltk import console, distributed, files, runs, urls
+from ssltk import console, files, runs, urls
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
-from ssltk.data import feeding
+from ssltk.data import feeds
 from ssltk.data.bands import Bands, choose_bands
 from ssltk.data.cached import CachedFeed
 from ssltk.data.canvas import collate, stretch
-from ssltk.data.skipping import Skipped, readable
 from ssltk.data.sources import Source, open_source
+from ssltk.data.unreadable import Skipped, readable
 from ssltk.encoders.export import export
 from ssltk.errors import Diverged, Interrupted, OptionError, UserError, under
 from ssltk.evaluation.scorer import Scorer
+from ssltk.hardware import distributed
+from ssltk.hardware.precision import DTYPES
 from ssltk.layers import keeping_modes
 from ssltk.runs import RunFolder
 from ssltk.training import checkpoints, provenance, samples, summary, trackers
@@ -33,10 +35,9 @@ from ssltk.training.compilation import should_compile
 from ssltk.training.interrupts import Interrupts
 from ssltk.training.metrics import Metrics, Pace
 from ssltk.training.optimizers import build_optimizer
-from ssltk.training.precision import DTYPES
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.replay import choose_recorder, wants_replay
-from ssltk.training.resuming import LENGTH, Changes, Request, different_run
+from ssltk.training.request import LENGTH, Changes, Request, different_run
 from ssltk.training.trainer import Trainer
 
 Check = tuple[int, Callable[[], dict[str, float]]]
@@ -80,7 +81,7 @@ class Run:
         self.objective, self.context = self.method.objective, self.method.context
         self.objective.encoder.extras["bands"] = self.bands.as_json()
         self.largest_view = max(self.context.views.values())
-        self.canvas = self.chosen.get("canvas") or feeding.choose_canvas(source, recipe.data, self.largest_view)
+        self.canvas = self.chosen.get("canvas") or feeds.choose_canvas(source, recipe.data, self.largest_view)
         self.method.place(self.device, DTYPES[precision])
         replay = wants_replay(recipe.train, self.device)
         findings = rehearse(self.method, self.canvas, self.device, replay)
@@ -95,8 +96,8 @@ class Run:
         recipe, main = self.recipe, self.accelerator.is_main_process
         self.saved = distributed.on_main(self._latest_counters)
         self._open_feed()
-        self.batch_size = feeding.choose_batch_size(self.feed, recipe.train.batch_size)
-        steps = feeding.choose_steps(self.feed, recipe.train, self.batch_size)
+        self.batch_size = feeds.choose_batch_size(self.feed, recipe.train.batch_size)
+        steps = feeds.choose_steps(self.feed, recipe.train, self.batch_size)
         distributed.on_main(partial(self._prepare_folder, steps))
         images = (steps - self.saved.get("step", 0)) * self.batch_size // self.accelerator.num_processes
         compile = should_compile(recipe.train, self.method, self.device, images)
@@ -220,7 +221,7 @@ class Run:
                 f"{self.folder} began with other labels held back for scoring. Set data.val as it was then."
             )
         try:
-            self.feed = feeding.open_feed(
+            self.feed = feeds.open_feed(
                 self.scorer.training_source,
                 recipe.data,
                 recipe.train,

@@ -6,16 +6,16 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ssltk import distributed
 from ssltk.contracts.batch import Batch, View, to_floats
 from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.terms import Scatter
 from ssltk.data.bands import Bands
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
-from ssltk.devices import autocast
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import frame
 from ssltk.errors import UserError, under
+from ssltk.hardware import distributed
+from ssltk.hardware.precision import autocast
 from ssltk.training.objective import Objective
 from ssltk.training.trainer import Trainer
 

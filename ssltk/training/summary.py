@@ -11,10 +11,10 @@ import torch
 from ssltk import console
 from ssltk.data.cached import CachedFeed
 from ssltk.evaluation.results import announce
-from ssltk.recipe.reading import shown
+from ssltk.recipe.reader import shown
 from ssltk.runs import RunFolder
 from ssltk.training.objective import Weighted
-from ssltk.training.resuming import Changes
+from ssltk.training.request import Changes
 from ssltk.views.pipeline import Pipeline
 
 if TYPE_CHECKING:

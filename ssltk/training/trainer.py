@@ -12,11 +12,12 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ssltk import console, distributed, patches
+from ssltk import console, patches
 from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
 from ssltk.contracts.views import Draws, on_device
 from ssltk.errors import OptionError, UserError
+from ssltk.hardware import distributed
 from ssltk.layers import keeping_modes, spread
 from ssltk.recipe.resolved import Recipe
 from ssltk.seeds import derive

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ssltk import distributed
+from ssltk.hardware import distributed
 from ssltk.recipe.settings import Weighting
 
 # The floor keeps a term's own critic learning. At 0 its measure would go stale.

@@ -11,12 +11,12 @@ from torch import Tensor
 from ssltk.contracts.batch import Batch, Continuous, Discrete, to_floats
 from ssltk.contracts.context import Context
 from ssltk.contracts.views import Augmentation
-from ssltk.devices import may_read
 from ssltk.errors import UserError
+from ssltk.hardware.devices import may_read
 from ssltk.recipe.options import Share
-from ssltk.views.drawing import Interval, coin, uniform
-from ssltk.views.selecting import where_applied
+from ssltk.views.draws import Interval, coin, uniform
 from ssltk.views.separable import filter_axes, resampling
+from ssltk.views.subsets import where_applied
 
 ATTEMPTS = 10
 LARGE_CANVAS = 64

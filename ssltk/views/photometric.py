@@ -12,9 +12,9 @@ from ssltk.contracts.context import Context
 from ssltk.contracts.views import Augmentation
 from ssltk.errors import UserError
 from ssltk.recipe.options import Share
-from ssltk.views.drawing import Interval, coin, uniform
-from ssltk.views.selecting import per_image, span_of, where_applied
+from ssltk.views.draws import Interval, coin, uniform
 from ssltk.views.separable import blurred
+from ssltk.views.subsets import per_image, span_of, where_applied
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 

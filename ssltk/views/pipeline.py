@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ssltk.contracts.batch import Batch, Layout, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.views import on_device
-from ssltk.devices import may_read
+from ssltk.hardware.devices import may_read
 
 CACHED_VALUES = 3 * 2**18
 """About as many values as stay in a core's cache from one augmentation to the next."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from ssltk.contracts.batch import Batch, Continuous, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
-from ssltk.views.drawing import Interval, uniform
+from ssltk.views.draws import Interval, uniform
 from ssltk.views.pipeline import Pipeline
 from ssltk.views.rotations import MILD
 

@@ -11,8 +11,8 @@ from ssltk.contracts.batch import Batch, Continuous, Discrete
 from ssltk.contracts.context import Context
 from ssltk.contracts.views import Augmentation
 from ssltk.recipe.options import Share
-from ssltk.views.drawing import coin, uniform
-from ssltk.views.selecting import per_image
+from ssltk.views.draws import coin, uniform
+from ssltk.views.subsets import per_image
 
 NOISE_VALUES = 1 << 20
 

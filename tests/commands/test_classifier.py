@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from ssltk.commands.classifier import find_originals, fit_calibrated
-from ssltk.data.decoding import decode
+from ssltk.data.decoder import decode
 from ssltk.data.sources import open_source
 
 

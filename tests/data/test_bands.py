@@ -14,7 +14,7 @@ from PIL import Image
 from ssltk import UserError
 from ssltk.data import survey
 from ssltk.data.bands import RGB, Bands, bands_for, choose_bands
-from ssltk.data.decoding import Unreadable
+from ssltk.data.decoder import Unreadable
 from ssltk.data.ranges import estimate_ranges
 from ssltk.data.sources import open_source
 from ssltk.recipe.settings import Data

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from ssltk.data import decoding, pictures
-from ssltk.data.decoding import Unreadable, decode
+from ssltk.data import decoder, pictures
+from ssltk.data.decoder import Unreadable, decode
 
 PHOTO = photo()
 GREY = np.asarray(PHOTO.convert("L").point(lambda value: min(2 * value, 255))).astype(np.int64)
@@ -127,7 +127,7 @@ def test_running_out_of_memory_skips_one_image(monkeypatch):
 
 @pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("P", "GIF"), ("RGB", "TIFF")])
 def test_a_huge_image_is_shrunk_as_it_is_read(mode, format, monkeypatch):
-    for module in (decoding, pictures):
+    for module in (decoder, pictures):
         monkeypatch.setattr(module, "HUGE", 100_000)
     large = photo(640, 480)
     small = decode(encoded(large.convert(mode), format), side=8)

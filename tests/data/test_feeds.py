@@ -21,13 +21,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk import UserError
-from ssltk.data import preloading, survey, workers
+from ssltk.data import preloader, survey, workers
 from ssltk.data.bands import choose_bands
 from ssltk.data.cached import CachedFeed
-from ssltk.data.feeding import choose_canvas, open_feed
-from ssltk.data.skipping import Skipped
+from ssltk.data.feeds import choose_canvas, open_feed
 from ssltk.data.sources import open_source
 from ssltk.data.streamed import Reader, StreamedFeed
+from ssltk.data.unreadable import Skipped
 from ssltk.recipe import settings
 
 CPU = torch.device("cpu")
@@ -126,15 +126,15 @@ def test_processes_decode_the_same_cache_as_one_thread(sizes, monkeypatch):
     else:
         write_numbered_shards("s", sizes, lambda number: "ab"[number % 2])
     alone = feed_of("cached", "s")
-    monkeypatch.setattr(preloading, "WORTH_PROCESSES", 0)
-    monkeypatch.setattr(preloading, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(preloading, "_by_threads", None)
+    monkeypatch.setattr(preloader, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(preloader, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(preloader, "_by_threads", None)
     torch.set_num_threads(2)
     shared = feed_of("cached", "s")
     assert numbers_in(shared.images) == list(range(23))
     assert shared.images.domains.equal(alone.images.domains)
     assert shared.skipped.reasons == alone.skipped.reasons
-    assert shared.fingerprint == alone.fingerprint == preloading.content_fingerprint(open_source("s"))
+    assert shared.fingerprint == alone.fingerprint == preloader.content_fingerprint(open_source("s"))
 
 
 def test_a_cached_batch_names_its_rows_whether_or_not_workers_gather_it():

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 from collection import numbered, write_tar
 
-from ssltk.data.packing import pack
+from ssltk.data.packer import pack
 from ssltk.data.sources import open_source
 from ssltk.recipe.settings import Data
 

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk import UserError
-from ssltk.data import packing
+from ssltk.data import packer
 from ssltk.data.bands import choose_bands
-from ssltk.data.decoding import decode
-from ssltk.data.packing import pack
+from ssltk.data.decoder import decode
+from ssltk.data.packer import pack
 from ssltk.data.sources import open_source
 from ssltk.recipe.settings import Data
 
@@ -75,7 +75,7 @@ def test_an_interrupted_pack_leaves_nothing(images, monkeypatch):
         assert not Path("out").exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(packing, "write_manifest", interrupt)
+    monkeypatch.setattr(packer, "write_manifest", interrupt)
     with pytest.raises(KeyboardInterrupt):
         pack(str(images / "val"), Path("out"))
     assert not list(Path().iterdir())
@@ -150,7 +150,7 @@ def test_minus_one_means_after_packing_what_it_meant_before(labels, minus_one, c
 
 def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(images, monkeypatch):
     Path("out").mkdir()
-    monkeypatch.setattr(packing, "write_manifest", lambda *_: Path("out/notes.txt").write_text("mine"))
+    monkeypatch.setattr(packer, "write_manifest", lambda *_: Path("out/notes.txt").write_text("mine"))
     with pytest.raises(UserError, match="did not write it"):
         pack(str(images / "val"), Path("out"))
     assert [file.name for file in Path().rglob("*")] == ["out", "notes.txt"]

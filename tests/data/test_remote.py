@@ -21,7 +21,7 @@ from PIL import Image
 
 from ssltk import UserError, urls
 from ssltk.data import download
-from ssltk.data.packing import pack
+from ssltk.data.packer import pack
 from ssltk.data.sources import open_source, remote
 
 

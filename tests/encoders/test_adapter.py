@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import ssltk
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.folding import folded
-from ssltk.encoders.measuring import measure_layers
+from ssltk.encoders.layer_shapes import measure_layers
 from ssltk.patches import synchronise_batch_norm
 
 FAMILIES = {

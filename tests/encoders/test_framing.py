@@ -8,7 +8,7 @@ from timm.data import create_transform
 
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
+from ssltk.data.unreadable import Skipped
 from ssltk.encoders.framing import frame
 
 

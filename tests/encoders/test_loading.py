@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ssltk
-from ssltk.encoders import creation, modules
+from ssltk.encoders import modules, timm_models
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.export import export, read_extras, write_extras
 from ssltk.encoders.loading import load_encoder
@@ -83,7 +83,7 @@ def test_weights_that_cannot_be_had_are_explained(monkeypatch, name, message):
 
 def test_dinov2_is_best_used_at_224_px_and_other_models_at_their_own_size():
     names = ("vit_small_patch14_dinov2.lvd142m", "vit_base_patch16_384", "resnet18.a1_in1k")
-    assert [creation.find_model(name).best_size for name in names] == [224, 384, 224]
+    assert [timm_models.find_model(name).best_size for name in names] == [224, 384, 224]
 
 
 def test_the_start_is_the_download_itself_whatever_size_training_has():

@@ -7,8 +7,8 @@ from scipy.stats import permutation_test
 
 from ssltk import Evaluator
 from ssltk.data.records import Record
+from ssltk.evaluation.measurement import Measurement, Vectors
 from ssltk.evaluation.paired import compare, mean_interval, sign_flip_interval
-from ssltk.evaluation.scoring import Measurement, Vectors
 from ssltk.evaluation.splits import Splits
 from ssltk.evaluation.verdict import has_lost_its_rank, is_constant, judge
 from ssltk.evaluators.knn import Knn

@@ -22,11 +22,11 @@ from ssltk.evaluators import (
     linear,
     multilabel,
     nearest,
+    preconditioner,
     probes,
     rankme,
     retrieval,
     svm,
-    whitening,
 )
 
 
@@ -107,7 +107,7 @@ def test_linear_is_within_a_point_of_tuned_logistic_regression():
 
 @pytest.mark.parametrize("whitened", [True, False])
 def test_a_probe_finds_logistic_regressions_optimum(monkeypatch, whitened):
-    monkeypatch.setattr(whitening, "MOST_ROTATED", 4096 * whitened)
+    monkeypatch.setattr(preconditioner, "MOST_ROTATED", 4096 * whitened)
     train, val = standardised()
     theirs = LogisticRegression(C=1 / (0.01 * len(train)), tol=1e-8, max_iter=1000).fit(train, TRAIN.labels)
     ours = probes._fit(TRAIN, TRAIN.labels, 6, [0.01], 10)(VAL.vectors)[0].softmax(1)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ssltk import distributed
-from ssltk.devices import as_on_a_gpu
-from ssltk.made_up import made_up_batch
+from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.hardware import distributed
+from ssltk.hardware.devices import as_on_a_gpu
 from ssltk.testing.emulation import EmulatedRecorder
 from ssltk.testing.processes import in_two_processes
 from ssltk.testing.trial import IMAGES, SIZE, TinyEncoder, Trial, narrow_head, registry_with
@@ -23,7 +23,7 @@ TRIALS = [
 
 def losses(new_recorder=lambda: None):
     """Of seven steps of each trial, on a set of 24 images."""
-    images, found = replace(made_up_batch(24, SIZE, 2, 3), indices=torch.arange(24)), []
+    images, found = replace(synthetic_batch(24, SIZE, 2, 3), indices=torch.arange(24)), []
     own = distributed.own_rows(IMAGES // distributed.processes())
     for trial in TRIALS:
         with trial.trainer(new_recorder(), steps=7) as trainer:

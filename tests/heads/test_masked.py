@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import ssltk
-from ssltk.heads.masking import block_mask
+from ssltk.heads.patch_masks import block_mask
 from ssltk.registry import Registry
 from ssltk.testing.trial import Trial
 

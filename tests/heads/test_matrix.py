@@ -5,7 +5,7 @@ import re
 from collection import ROOT
 
 from ssltk.errors import OptionError
-from ssltk.recipe.reading import find_recipe, read_recipe
+from ssltk.recipe.reader import find_recipe, read_recipe
 from ssltk.testing.trial import TinyEncoder, Trial, advance, narrow_head, registry_with
 
 REGISTRY = registry_with("encoder", TinyEncoder)

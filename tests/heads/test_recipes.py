@@ -3,7 +3,7 @@
 import pytest
 
 from ssltk.recipe.merge import leaves
-from ssltk.recipe.reading import find_recipe, read_recipe
+from ssltk.recipe.reader import find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 
 SOURCES = {

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk.recipe.merge import leaves, merge
-from ssltk.recipe.reading import parse_overrides
+from ssltk.recipe.reader import parse_overrides
 
 KEYS = st.sampled_from("abc")
 VALUES = st.integers(0, 9) | st.lists(st.integers(0, 9), max_size=2)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from ssltk import UserError
-from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
+from ssltk.recipe.reader import find_recipe, parse_overrides, read_recipe
 
 
 def read(text, name="recipe.toml"):

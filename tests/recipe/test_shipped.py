@@ -5,7 +5,7 @@ import tomli_w
 import torch
 
 from ssltk.contracts.context import Context, Names
-from ssltk.recipe.reading import SHIPPED, MergedRecipe, find_recipe, read_recipe
+from ssltk.recipe.reader import SHIPPED, MergedRecipe, find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 from ssltk.testing.trial import CPU, narrow_head, tiny_teacher

@@ -10,7 +10,7 @@ from torch import nn
 
 import ssltk
 from ssltk import UserError
-from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
+from ssltk.recipe.reader import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.testing.trial import TinyEncoder, Trial, advance, batch_at, registry_with
 

@@ -6,7 +6,7 @@ import torch
 from collection import metrics_of
 
 import ssltk
-from ssltk.hardware import to_channels_last
+from ssltk.hardware.devices import to_channels_last
 from ssltk.patches import avoid_onednn_faults
 from ssltk.recipe.settings import Weighting
 from ssltk.testing.trial import CPU, Trial, advance, batch_at, registry_with

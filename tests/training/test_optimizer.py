@@ -5,10 +5,11 @@ import torch
 from collection import metrics_of
 
 import ssltk
+from ssltk.hardware import precision
 from ssltk.heads.simsiam import SimSiam
 from ssltk.recipe import settings
 from ssltk.testing.trial import Trial, advance, registry_with
-from ssltk.training import optimizers, precision
+from ssltk.training import accelerator, optimizers
 from ssltk.training.schedule import Plateau, Schedule
 
 
@@ -99,7 +100,7 @@ def test_precision_follows_the_hardware_unless_somebody_chose(monkeypatch, launc
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launcher)
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: native)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
-    assert precision.choose_precision(asked, device) == expected
+    assert precision.choose_precision(accelerator.launched_precision(asked), device) == expected
 
 
 def test_one_process_trains_twice_in_different_precisions(tiny):

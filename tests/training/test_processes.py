@@ -16,14 +16,15 @@ from accelerate import debug_launcher
 from collection import PRELAX, metrics_of, numbers_in, same_weights, write_numbered_shards
 from safetensors.torch import load_file
 
-from ssltk import UserError, distributed
-from ssltk.data.skipping import Skipped
+from ssltk import UserError
 from ssltk.data.sources import open_source
 from ssltk.data.streamed import StreamedFeed
-from ssltk.devices import moved
+from ssltk.data.unreadable import Skipped
 from ssltk.errors import Interrupted
+from ssltk.hardware import distributed
+from ssltk.hardware.devices import moved
 from ssltk.testing.processes import in_two_processes
-from ssltk.training.precision import accelerating
+from ssltk.training.accelerator import accelerating
 from ssltk.training.trainer import Trainer
 
 NO_BATCH_NORM = [

@@ -11,9 +11,9 @@ from collection import PRELAX, metrics_of
 
 import ssltk
 from ssltk import UserError
-from ssltk.devices import as_on_a_gpu
 from ssltk.errors import OptionError
-from ssltk.recipe.reading import find_recipe, parse_overrides, read_recipe
+from ssltk.hardware.devices import as_on_a_gpu
+from ssltk.recipe.reader import find_recipe, parse_overrides, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import Registry
 from ssltk.testing.emulation import EmulatedRecorder

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ssltk
 from ssltk import UserError
-from ssltk.data.packing import pack
+from ssltk.data.packer import pack
 
 
 def test_a_run_fills_its_folder(train, capsys):

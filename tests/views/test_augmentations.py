@@ -9,14 +9,14 @@ import torchvision.transforms.v2.functional as TF
 from scipy.stats import ks_2samp
 
 from ssltk import Batch, Context
-from ssltk.views import geometric, photometric, selecting
+from ssltk.views import geometric, photometric, subsets
 
 CONTEXT = Context(size=24)
 
 
 @pytest.fixture(params=["picking rows", "as on a GPU"], autouse=True)
 def _either_way(request, monkeypatch):
-    monkeypatch.setattr(selecting, "can_pick_rows", lambda pixels: request.param == "picking rows")
+    monkeypatch.setattr(subsets, "can_pick_rows", lambda pixels: request.param == "picking rows")
 
 
 def run(augmentation, side=24, count=48):

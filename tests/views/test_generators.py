@@ -3,16 +3,16 @@ import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
 
 from ssltk import Context
-from ssltk.recipe.reading import MergedRecipe, parse_overrides
+from ssltk.recipe.reader import MergedRecipe, parse_overrides
 from ssltk.recipe.resolved import Recipe
-from ssltk.training.rehearsal import made_up_batch
+from ssltk.training.rehearsal import synthetic_batch
 from ssltk.views.projective import CORNERS
 
 
 def make(*overrides):
     recipe = Recipe(MergedRecipe().changed(parse_overrides(["views.size=32", *overrides]), None))
     generator = recipe.views.build(Context(build_augmentation=recipe.build_augmentation))
-    return generator, generator(made_up_batch(64, 40, 0), torch.Generator().manual_seed(0))
+    return generator, generator(synthetic_batch(64, 40, 0), torch.Generator().manual_seed(0))
 
 
 def test_x3_is_x1_turned_and_x2_is_independent():

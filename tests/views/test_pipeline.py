@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssltk import Batch, Context
-from ssltk.resizing import resized
+from ssltk.data.resize import resized
 from ssltk.views import geometric, photometric
 from ssltk.views.pipeline import Pipeline
 

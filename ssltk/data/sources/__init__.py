@@ -1,6 +1,6 @@
 """Find images and their labels, however they are kept. Each kind of source is one file that makes `Part`s."""
 
-from ssltk.data.sources.opening import open_source
+from ssltk.data.sources.dispatch import open_source
 from ssltk.data.sources.parts import Files, Part
 from ssltk.data.sources.source import Source
 

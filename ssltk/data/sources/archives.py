@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from ssltk import urls
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Record
 from ssltk.data.sources import folders, layouts, remote, shards, tars
 from ssltk.data.sources.filenames import has_litter, suffix_of
@@ -44,8 +44,8 @@ class ZipReader:
 
     def read(self, member: zipfile.ZipInfo) -> bytes:
         name = f"{urls.cleaned(self.location)}: {member.filename}"
-        if member.file_size > decoding.MAX_BYTES:
-            raise UserError(f"{name} is over the limit of {decoding.MAX_BYTES >> 30} GiB.")
+        if member.file_size > decoder.MAX_BYTES:
+            raise UserError(f"{name} is over the limit of {decoder.MAX_BYTES >> 30} GiB.")
         if member.flag_bits & 1:
             raise UserError(f"{name} needs a password. Unpack the zip first.")
         try:
@@ -113,7 +113,7 @@ def holds_a_folder(location: str) -> bool:
     """A shard has its labels beside its images. An archive has its images in folders, or a table among them."""
     with closing(tars.members(location, lambda name: suffix_of(name) == "json")) as members:
         start = {member.name: member.content for member in islice(members, 64)}
-    images = [name for name in start if suffix_of(name) in decoding.SUFFIXES]
+    images = [name for name in start if suffix_of(name) in decoder.SUFFIXES]
     keys = set(map(shards.key_of, images))
     if any(shards.has_label({name: content}) for name, content in start.items() if shards.key_of(name) in keys):
         return False
@@ -127,7 +127,7 @@ def open_tar(location: str, inner: str, options: Options) -> Part | None:
         if shards.has_label({member.name: member.content}):
             labelled.add(shards.key_of(member.name))
         members[member.name] = member if folders.is_metadata(member.name) else member._replace(content=b"")
-    if not inner and any(shards.key_of(name) in labelled for name in members if suffix_of(name) in decoding.SUFFIXES):
+    if not inner and any(shards.key_of(name) in labelled for name in members if suffix_of(name) in decoder.SUFFIXES):
         return None
     files, prefix = _label(location, members, inner, options, lambda name: members[name].content)
     files.size = sum(member.size for member in members.values())
@@ -155,7 +155,7 @@ def _label(
     tree = folders.Tree(f"{archive}/{inner}" if inner else archive)
     for name in names:
         if name.startswith(prefix):
-            (tree.images if suffix_of(name) in decoding.SUFFIXES else tree.others).append(name.removeprefix(prefix))
+            (tree.images if suffix_of(name) in decoder.SUFFIXES else tree.others).append(name.removeprefix(prefix))
     part = folders.label_tree(tree, options, lambda key: Record(key, b"", shard=tree.name), lambda x: read(prefix + x))
     if not tree.images and (tree.containers or any(suffix_of(name) in ("zip", "npy", "npz") for name in tree.others)):
         part.notes.append(f"{archive} holds other archives, which must be unpacked from it first")
@@ -166,7 +166,7 @@ def _label(
 
 def _prefix(archive: str, names: list[str], inner: str) -> str:
     """The folder that was archived is no class or domain, so `inner` may be given with or without it."""
-    images = [name for name in names if suffix_of(name) in decoding.SUFFIXES]
+    images = [name for name in names if suffix_of(name) in decoder.SUFFIXES]
     shared = layouts.shared_by(map(layouts.folder_of, images))
     wrappers = ["".join(f"{name}/" for name in shared[:depth]) for depth in range(len(shared) + 1)]
     if not inner:

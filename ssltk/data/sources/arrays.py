@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Record
-from ssltk.data.sources import columns
 from ssltk.data.sources.parts import Indexed, Part
+from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
 
 NAMES = {
@@ -40,8 +40,8 @@ class Rows:
                 f"{name} has the shape {list(shape)}. Images need [count, height, width], "
                 "[count, height, width, bands] or [count, bands, height, width]."
             )
-        if math.prod(shape[1:]) * dtype.itemsize > decoding.MAX_BYTES:
-            raise UserError(f"each image of {name} is over the limit of {decoding.MAX_BYTES >> 30} GiB.")
+        if math.prod(shape[1:]) * dtype.itemsize > decoder.MAX_BYTES:
+            raise UserError(f"each image of {name} is over the limit of {decoder.MAX_BYTES >> 30} GiB.")
         return cls(name, shape, dtype, {role: one_for_each(name, role, x, shape[0]) for role, x in cells.items()})
 
     def entry(self, index: int) -> Record:

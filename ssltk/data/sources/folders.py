@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Record
-from ssltk.data.sources import layouts, numpy_files, splits, tables
+from ssltk.data.sources import layouts, numpy_files, splits
 from ssltk.data.sources.filenames import is_annotation, is_litter, is_parquet, is_tar, suffix_of
 from ssltk.data.sources.parts import Files, Options
+from ssltk.data.sources.tables import table_reader
 from ssltk.errors import UserError
 
 # Most RAW files are TIFFs that would decode to their thumbnail, and sidecar files are too many to open one by one.
@@ -49,7 +50,7 @@ def list_folder(root: Path) -> Tree:
     for path in _walk(root, "", {os.path.realpath(root)}):
         suffix = suffix_of(path)
         worth_a_look = suffix not in _NEVER_IMAGES and not is_tar(path)
-        is_image = suffix in decoding.SUFFIXES or (worth_a_look and decoding.size_of(root / path))
+        is_image = suffix in decoder.SUFFIXES or (worth_a_look and decoder.size_of(root / path))
         (tree.images if is_image else tree.others).append(path)
     return tree
 
@@ -75,12 +76,12 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
     if not options.literal:
         images = _without_annotations(images, left_out)
     chosen, shortened = _choose_split(tree.name, images, options)
-    tabled = tables.Labelled()
+    tabled = table_reader.Labelled()
     if not options.literal and (options.layout == "auto" or options.split or options.named_splits):
         folders = {folder[:depth] for folder in map(layouts.folder_of, shortened) for depth in range(len(folder) + 1)}
         metadata = [path for path in tree.others if is_metadata(path) and layouts.folder_of(path) in folders]
         table_options = replace(options, named_splits=()) if chosen else options
-        tabled = tables.read_metadata(tree.name, {path: read(path) for path in metadata}, images, table_options)
+        tabled = table_reader.read_metadata(tree.name, {path: read(path) for path in metadata}, images, table_options)
     if not chosen and not tabled.chosen:
         splits.refuse_named(tree.name, options)
     shortened = {image: short for image, short in shortened.items() if image not in tabled.in_other_splits}

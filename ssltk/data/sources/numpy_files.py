@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Content, Record
 from ssltk.data.sources import splits
 from ssltk.data.sources.arrays import NAMES, Array, Rows, bands_last, counted
@@ -119,7 +119,7 @@ def load_image(record: Record) -> Content:
         pixels = np.load(str(record.content), mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError):
         return b""
-    is_image = pixels.ndim in (2, 3) and pixels.dtype.kind in "biuf" and 0 < pixels.nbytes <= decoding.MAX_BYTES
+    is_image = pixels.ndim in (2, 3) and pixels.dtype.kind in "biuf" and 0 < pixels.nbytes <= decoder.MAX_BYTES
     return bands_last(np.array(pixels)) if is_image else b""
 
 

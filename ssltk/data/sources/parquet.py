@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
 from ssltk import urls
-from ssltk.data import decoding
-from ssltk.data.sources import columns, remote, splits
+from ssltk.data import decoder
+from ssltk.data.sources import remote, splits
 from ssltk.data.sources.parts import Options, Part, Records
+from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def _roles(name: str, file: "pyarrow.parquet.ParquetFile", options: Options) -> 
     images = [field.name for field in schema if _holds_bytes(field.type)]
     if not images:
         raise UserError(f"{name} holds no images: its columns are {', '.join(schema.names)}.")
-    usual = [column for column in images if column.lower() in decoding.SUFFIXES] or images
+    usual = [column for column in images if column.lower() in decoder.SUFFIXES] or images
     position = columns.image_column(name, schema.names, usual, options.columns)
     if schema.names[position] not in images:
         raise UserError(f"data.columns: in {name}, the images are in {images[0]}, not in {schema.names[position]}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ssltk.data.decoding import decode
+from ssltk.data.decoder import decode
 from ssltk.data.records import Record
 from ssltk.errors import UserError, unknown
 

@@ -8,11 +8,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Record
-from ssltk.data.sources import columns, remote, tars
+from ssltk.data.sources import remote, tars
 from ssltk.data.sources.filenames import is_annotation, is_tar, suffix_of
 from ssltk.data.sources.parts import Part, Records
+from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
 
 Sample = dict[str, bytes]
@@ -70,7 +71,7 @@ class Shard(Part):
 
     def _samples(self, with_images: bool) -> Generator[tuple[str, Sample], None, None]:
         def wanted(name: str) -> bool:
-            return suffix_of(name) in SIDECARS or (with_images and suffix_of(name) in decoding.SUFFIXES)
+            return suffix_of(name) in SIDECARS or (with_images and suffix_of(name) in decoder.SUFFIXES)
 
         key, stem, sample = "", "", Sample()
         with closing(tars.members(self.location, wanted)) as members:
@@ -133,7 +134,7 @@ def key_of(name: str) -> str:
 
 
 def _images_in(sample: Sample) -> list[str]:
-    return [name for name in sample if suffix_of(name) in decoding.SUFFIXES]
+    return [name for name in sample if suffix_of(name) in decoder.SUFFIXES]
 
 
 def has_label(sample: Sample) -> bool:

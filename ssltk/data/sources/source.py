@@ -15,7 +15,7 @@ from itertools import chain, islice
 import numpy as np
 
 from ssltk import console
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Counts, Record, in_order
 from ssltk.data.sources import remote, splits
 from ssltk.data.sources.parts import Part, Records
@@ -93,7 +93,7 @@ class Source:
         return known + sum(part.size or one_size for part in unknown) / mean_bytes
 
     def longest_side(self) -> int:
-        return max((max(size) for record in self.first if (size := decoding.size_of(record.content))), default=0)
+        return max((max(size) for record in self.first if (size := decoder.size_of(record.content))), default=0)
 
     def sample(self, limit: int, labelled_first: bool = True) -> Records:
         """Every image or, of a larger set, a seeded random choice of `limit`, with as many labelled ones as fit."""

@@ -13,7 +13,7 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 from ssltk import urls
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.sources import remote
 from ssltk.data.sources.filenames import has_litter, is_tar
 from ssltk.errors import UserError
@@ -49,7 +49,7 @@ def members(location: str, wanted: Callable[[str], bool]) -> Generator[Member, N
                     offset = member.offset_data if in_place and not member.issparse() else None
                     yield Member(path, content, offset, member.size)
     except _TooLarge as error:
-        raise UserError(f"{name}: {error} is over the limit of {decoding.MAX_BYTES >> 30} GiB.") from None
+        raise UserError(f"{name}: {error} is over the limit of {decoder.MAX_BYTES >> 30} GiB.") from None
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         reason = str(error).splitlines()[0].rstrip(":")
         if not started and not is_tar(remote.name_of(location)):
@@ -109,5 +109,5 @@ class _Header(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
     def _refuse_too_large(self) -> None:
-        if self.size > decoding.MAX_BYTES:
+        if self.size > decoder.MAX_BYTES:
             raise _TooLarge(self.name)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from PIL import Image
 
-from ssltk.data import decoding, tiffs
+from ssltk.data import decoder, tiffs
 from ssltk.data.raster import Header, Raster
 from ssltk.data.records import Content, Record
 from ssltk.data.sources.folders import suffix_of
@@ -22,27 +22,27 @@ Encoded = tuple[str, bytes]
 def encode(record: Record, max_side: int | None) -> Encoded:
     """Raises `Unreadable` for what could not be read back."""
     content = record.content
-    header = decoding.header_of(content)
+    header = decoder.header_of(content)
     if header and header.pages_are_bands:
-        header = decoding.header_of(content, pages=True)
+        header = decoder.header_of(content, pages=True)
     if header and max_side and max(header.width, header.height) > max_side and header.pages == 1:
         return _shrunk(content, header, max_side)
-    image = decoding.read(content, None if isinstance(content, np.ndarray) else 1)
+    image = decoder.read(content, None if isinstance(content, np.ndarray) else 1)
     if isinstance(content, np.ndarray):
         assert header and isinstance(image, Raster)
-        return _saved(decoding.decode(content), "PNG") if header.is_picture else ("tif", tiffs.encode(image))
+        return _saved(decoder.decode(content), "PNG") if header.is_picture else ("tif", tiffs.encode(image))
     content = content.read_bytes() if isinstance(content, Path) else content
     suffix = suffix_of(record.key)
-    return suffix if suffix in decoding.SUFFIXES else decoding.format_of(content), content
+    return suffix if suffix in decoder.SUFFIXES else decoder.format_of(content), content
 
 
 def _shrunk(content: Content, header: Header, max_side: int) -> Encoded:
-    may_be_band = header.alpha and decoding.is_tiff(content)
+    may_be_band = header.alpha and decoder.is_tiff(content)
     if header.is_picture and not may_be_band and not header.pages_are_bands:
-        picture = decoding.decode(content, max_side)
+        picture = decoder.decode(content, max_side)
         picture.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)
         return _saved(picture, "JPEG", quality=95)
-    raster = decoding.read(content, max_side, header.pages_are_bands)
+    raster = decoder.read(content, max_side, header.pages_are_bands)
     assert isinstance(raster, Raster)
     return "tif", tiffs.encode(_averaged(raster, max_side))
 

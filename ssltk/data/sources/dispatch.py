@@ -12,28 +12,28 @@ from pathlib import Path
 from typing import Any
 
 from ssltk import urls
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.records import Counts, Record, clean_name
 from ssltk.data.sources import (
     archives,
     containers,
     folders,
+    in_memory,
     layouts,
     manifest,
     numpy_files,
-    objects,
     parquet,
     patterns,
     remote,
     sample,
-    tables,
 )
 from ssltk.data.sources.filenames import has_litter, is_parquet, is_tar, suffix_of
 from ssltk.data.sources.labels import Naming
 from ssltk.data.sources.parts import Files, Options, Part
 from ssltk.data.sources.source import PEEK, Source
+from ssltk.data.sources.tables import table_reader
 from ssltk.errors import UserError
-from ssltk.recipe.reading import shown
+from ssltk.recipe.reader import shown
 from ssltk.recipe.settings import Data
 
 _ADVICE = {
@@ -52,7 +52,7 @@ def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split
     options = Options(layout, split, columns=data.columns, root=data.root, literal=data.literal)
     parts: list[Part] = []
     names = []
-    for domain, given in (spec if objects.is_table_of_domains(spec) else {None: spec}).items():
+    for domain, given in (spec if in_memory.is_table_of_domains(spec) else {None: spec}).items():
         found, name = _open_any(given, options)
         for part in found:
             part.domain = clean_name(domain)
@@ -66,15 +66,15 @@ def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split
     _keep_keys_apart(parts)
     source = Source(" + ".join(names), parts)
     if not source.first:
-        raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoding.FORMATS)}.")
+        raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoder.FORMATS)}.")
     return source
 
 
 def _open_any(given: Any, options: Options) -> tuple[list[Part], str]:
     """The parts, and a name for them."""
-    places = [given] if objects.is_place(given) else given
-    if not isinstance(places, list | tuple) or not all(map(objects.is_place, places)):
-        parts = objects.open_object(given, options)
+    places = [given] if in_memory.is_place(given) else given
+    if not isinstance(places, list | tuple) or not all(map(in_memory.is_place, places)):
+        parts = in_memory.open_object(given, options)
         return parts, parts[0].name
     places = [os.fspath(place) for place in places]
     names = [urls.cleaned(place) if remote.is_url(place) else shown(Path(place)) for place in places[:3]]
@@ -120,8 +120,8 @@ def _open_place(place: str, options: Options) -> list[Part]:
 def _open_file(path: Path, options: Options) -> list[Part]:
     """Nothing for a file that is opened with others of its kind."""
     suffix = suffix_of(path.name)
-    if suffix in tables.SUFFIXES or (is_parquet(path.name) and not parquet.holds_images(str(path))):
-        return [tables.open_table(path, options)]
+    if suffix in table_reader.SUFFIXES or (is_parquet(path.name) and not parquet.holds_images(str(path))):
+        return [table_reader.open_table(path, options)]
     if suffix == "zip":
         return [archives.open_zip(str(path), "", options)]
     if suffix in ("npy", "npz"):
@@ -167,7 +167,7 @@ def _open_urls(pattern: str, options: Options) -> list[Part]:
     remote.filesystem(pattern)
     for url in patterns.expand_braces(pattern):
         (path, query), name = remote.split_query(url), remote.name_of(url)
-        if suffix_of(name) in (*tables.SUFFIXES, "npy", "npz", *_ADVICE) and name not in manifest.NAMES:
+        if suffix_of(name) in (*table_reader.SUFFIXES, "npy", "npz", *_ADVICE) and name not in manifest.NAMES:
             raise UserError(f"cannot read {urls.cleaned(url)}: only tar, zip and Parquet are streamed. Download it.")
         if suffix_of(name) == "zip":
             parts.append(archives.open_zip(url, "", options))
@@ -196,7 +196,7 @@ def _containers_among(url: str, listed: dict[str, int | None]) -> dict[str, int 
 
 
 def _is_image(name: str) -> bool:
-    return suffix_of(name) in decoding.SUFFIXES
+    return suffix_of(name) in decoder.SUFFIXES
 
 
 def _stored_labels(parts: Sequence[Part]) -> Iterator[Counter[str]]:

@@ -5,17 +5,19 @@ from collections.abc import Iterable
 
 import torch
 
-from ssltk import console, distributed, hardware
-from ssltk.data import decoding, survey
+from ssltk import console
+from ssltk.data import decoder, survey
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.cached import CachedFeed
 from ssltk.data.canvas import canvas_bytes
-from ssltk.data.preloading import LargerThanCanvas, OverBudget
+from ssltk.data.preloader import LargerThanCanvas, OverBudget
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped
 from ssltk.data.sources import Source
 from ssltk.data.streamed import StreamedFeed
+from ssltk.data.unreadable import Skipped
 from ssltk.errors import OptionError, UserError, under
+from ssltk.hardware import distributed
+from ssltk.hardware.cores import cores_per_process
 from ssltk.recipe import settings
 
 Feed = CachedFeed | StreamedFeed
@@ -90,7 +92,7 @@ def _largest_canvas(view: int) -> int:
 def _canvas_for(records: Iterable[Record], view: int) -> int:
     longest = 0
     for record in records:
-        longest = max(longest, *(decoding.size_of(record.content) or (0, 0)))
+        longest = max(longest, *(decoder.size_of(record.content) or (0, 0)))
         if longest >= _largest_canvas(view):
             return _largest_canvas(view)
     return longest or view
@@ -118,7 +120,7 @@ def _should_cache(source: Source, data: settings.Data, image_bytes: int, saved: 
 
 
 def _workers(device: torch.device) -> int:
-    cores = hardware.cores_per_process()
+    cores = cores_per_process()
     return cores // 4 if device.type == "cpu" else min(max(cores - 1, 1), 16)
 
 

@@ -14,8 +14,9 @@ import torch
 from PIL import Image, ImageOps
 
 from ssltk.data.records import Content, Record
-from ssltk.data.sources import arrays, columns, splits
+from ssltk.data.sources import arrays, splits
 from ssltk.data.sources.parts import Indexed, Options, Part, Records
+from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
 
 _IDENTIFYING_IMAGES = 16

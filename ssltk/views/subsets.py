@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ssltk.devices import may_read
+from ssltk.hardware.devices import may_read
 
 
 def per_image(values: Tensor) -> Tensor:

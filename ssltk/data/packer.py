@@ -14,14 +14,14 @@ import numpy as np
 from webdataset import TarWriter
 
 from ssltk import console, files
-from ssltk.data.encoding import Encoded, encode
+from ssltk.data.compression import Encoded, encode
 from ssltk.data.records import Counts, Record
-from ssltk.data.skipping import Skipped, readable
 from ssltk.data.sources import open_source
 from ssltk.data.sources.manifest import write_manifest
 from ssltk.data.sources.shards import Shard
+from ssltk.data.unreadable import Skipped, readable
 from ssltk.errors import UserError
-from ssltk.hardware import cores_per_process
+from ssltk.hardware.cores import cores_per_process
 from ssltk.recipe import settings
 
 SHARD_BYTES = 500 << 20

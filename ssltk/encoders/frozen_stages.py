@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ssltk.contracts.context import Context, no_such_layer
+from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.errors import UserError
-from ssltk.made_up import made_up_batch
 
 
 def freeze_through(model: nn.Module, stages: Sequence[str], last: bool | float | str) -> None:
@@ -52,7 +52,7 @@ def last_frozen_stage(encoder: Any, context: Context) -> str | None:
     if trained >= len(stages):
         return None
     stage = stages[-1 - trained]
-    layers = encoder(made_up_batch(1, context.size, 0, channels=context.channels).pixels / 255)
+    layers = encoder(synthetic_batch(1, context.size, 0, channels=context.channels).pixels / 255)
     try:
         same = torch.allclose(run_after(encoder, stage, layers[stage]), layers["features"], rtol=1e-4, atol=1e-6)
     except Exception:  # Its stages take further arguments, or are not simply called in turn.

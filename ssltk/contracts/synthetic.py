@@ -6,7 +6,7 @@ from torch import nn
 from ssltk.contracts.batch import Batch
 
 
-def made_up_batch(
+def synthetic_batch(
     count: int, canvas: int, domain_count: int, class_count: int = 1, seed: int = 0, channels: int = 3
 ) -> Batch:
     generator = torch.Generator().manual_seed(seed)

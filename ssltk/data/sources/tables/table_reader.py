@@ -9,12 +9,13 @@ from pathlib import Path
 from unicodedata import normalize
 
 from ssltk.data.records import Record
-from ssltk.data.sources import finding, numpy_files, splits
+from ssltk.data.sources import numpy_files, splits
 from ssltk.data.sources.filenames import suffix_of
 from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Files, Options
-from ssltk.data.sources.roles import NoLabels, Row, interpret
-from ssltk.data.sources.rows import NoHeader, read_rows
+from ssltk.data.sources.tables import image_paths
+from ssltk.data.sources.tables.parser import NoHeader, read_rows
+from ssltk.data.sources.tables.roles import NoLabels, Row, interpret
 from ssltk.errors import UserError
 
 SUFFIXES = ("csv", "tsv", "tab", "txt", "jsonl", "ndjson")
@@ -37,12 +38,12 @@ class Labelled:
 
 def open_table(file: Path, options: Options) -> Files:
     """Paths start at `data.root` or else at the table, or in the folder beside it that has the images."""
-    disk = finding.Disk(Path(options.root) if options.root else file.parent)
+    disk = image_paths.Disk(Path(options.root) if options.root else file.parent)
     if not os.path.isdir(disk.root):
         raise UserError(f"data.root: there is no folder {disk.root}.")
 
     def is_image(cell: str) -> bool:
-        return bool(cell) and bool(disk.find(finding.as_path(cell)) or disk.search(finding.as_path(cell)))
+        return bool(cell) and bool(disk.find(image_paths.as_path(cell)) or disk.search(image_paths.as_path(cell)))
 
     try:
         table = read_rows(str(file), file.read_bytes(), options.columns, is_image)
@@ -54,7 +55,7 @@ def open_table(file: Path, options: Options) -> Files:
         splits.refuse_named(table.name, options)
     taken = [row for row in rows if not chosen or row.split in chosen.taken]
     paths = [row.record.key for row in taken]
-    matches, folders = finding.locate(file, disk, paths, [row.split or "" for row in taken])
+    matches, folders = image_paths.locate(file, disk, paths, [row.split or "" for row in taken])
     if folders:
         notes.append(f"images from {', '.join(str(disk.root / name) for name in folders[:2])}" + _more(folders, 2))
     real_folder = cache(lambda folder: os.path.realpath(disk.root / folder))
@@ -77,7 +78,7 @@ def open_table(file: Path, options: Options) -> Files:
 
 def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str], options: Options) -> Labelled:
     """The tables that lie among a folder's images. One that says nothing of labels, as of captions, is passed over."""
-    labelled, names = Labelled(), finding.Names(images)
+    labelled, names = Labelled(), image_paths.Names(images)
     for path, content in tables.items():
         name, folder = f"{where}/{path}", posixpath.dirname(path)
         find = partial(_find_from, folder, names)
@@ -99,8 +100,8 @@ def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str]
     return labelled
 
 
-def _find_from(folder: str, names: finding.Names, cell: str) -> list[str]:
-    return names.find(finding.as_path(posixpath.join(folder, cell)))
+def _find_from(folder: str, names: image_paths.Names, cell: str) -> list[str]:
+    return names.find(image_paths.as_path(posixpath.join(folder, cell)))
 
 
 def _choose_split(name: str, rows: Sequence[Row], options: Options) -> splits.Chosen | None:

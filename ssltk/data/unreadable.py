@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from ssltk.data.decoding import Unreadable, bytes_in_memory
+from ssltk.data.decoder import Unreadable, bytes_in_memory
 from ssltk.data.records import Record
 from ssltk.errors import UserError
 

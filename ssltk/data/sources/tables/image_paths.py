@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from unicodedata import normalize
 
-from ssltk.data import decoding
+from ssltk.data import decoder
 from ssltk.data.sources import splits
 from ssltk.data.sources.filenames import is_litter, suffix_of
 from ssltk.data.sources.labels import normalised
@@ -147,7 +147,7 @@ def _loosely(path: str) -> str:
 
 
 def _is_image(name: str) -> bool:
-    return suffix_of(name) in decoding.SUFFIXES or suffix_of(name) == "npy"
+    return suffix_of(name) in decoder.SUFFIXES or suffix_of(name) == "npy"
 
 
 def _kind_of(entry: os.DirEntry[str]) -> str | None:

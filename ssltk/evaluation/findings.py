@@ -11,9 +11,9 @@ from ssltk.contracts.evaluator import Evaluator, Scores
 from ssltk.errors import OptionError, under
 from ssltk.evaluation.extraction import Tap
 from ssltk.evaluation.features import Images
+from ssltk.evaluation.measurement import Measurement, plain
 from ssltk.evaluation.paired import compare
 from ssltk.evaluation.results import RESERVED, START, TRAINED
-from ssltk.evaluation.scoring import Measurement, plain
 from ssltk.evaluation.splits import BY_CLASS, Splits
 from ssltk.evaluators.domain_probe import DomainProbe
 from ssltk.evaluators.knn import Knn

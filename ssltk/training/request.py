@@ -13,7 +13,7 @@ from ssltk.recipe.differences import bears_on_training, differences
 from ssltk.recipe.identity import input_digests, plugin_code
 from ssltk.recipe.merge import Table, leaves
 from ssltk.recipe.migrations import migrated
-from ssltk.recipe.reading import SHIPPED, MergedRecipe, is_path_key, parse_overrides
+from ssltk.recipe.reader import SHIPPED, MergedRecipe, is_path_key, parse_overrides
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder, without_secrets
 

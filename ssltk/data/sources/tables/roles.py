@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from ssltk.data.records import Record, clean_name
-from ssltk.data.sources import columns, splits
-from ssltk.data.sources.finding import as_path
+from ssltk.data.sources import splits
 from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Options
-from ssltk.data.sources.rows import NoHeader, Table, has_extension
+from ssltk.data.sources.tables import columns
+from ssltk.data.sources.tables.image_paths import as_path
+from ssltk.data.sources.tables.parser import NoHeader, Table, has_extension
 from ssltk.errors import UserError
 
 _YES, _NO = ("1", "true"), ("0", "false", None)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from ssltk.data import decoding
-from ssltk.data.sources import columns
+from ssltk.data import decoder
 from ssltk.data.sources.filenames import is_parquet, suffix_of
+from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
 
 _DELIMITERS = ",;\t| "
@@ -157,7 +157,7 @@ def _with_whole_path(cells: list[str]) -> list[str]:
 
 
 def has_extension(cell: str) -> bool:
-    return suffix_of(cell) in decoding.SUFFIXES
+    return suffix_of(cell) in decoder.SUFFIXES
 
 
 def _trimmed(row: list[str]) -> list[str]:

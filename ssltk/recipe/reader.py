@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from ssltk.errors import OptionError, UserError, unknown
+from ssltk.recipe.marks import Mark
 from ssltk.recipe.merge import Table, leaves, merge, renames
 from ssltk.recipe.migrations import migrated
 from ssltk.recipe.objects import Given, is_plain
+from ssltk.recipe.settings import marks_of
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 MAX_RECIPE_BYTES = 1 << 20
-_PATH_KEY = re.compile(r"((data|evaluation)\.(train|val)(\..+)?|data\.root|plugins|output)")
-_MODEL_KEY = re.compile(r"encoder\.model|evaluation\.baselines|.+\.teacher")
 
 
 class _WrittenWhole(dict[str, Any]):
@@ -118,7 +118,7 @@ def parse_overrides(overrides: Overrides) -> Table:
 
 def is_path_key(key: str) -> bool:
     """Whether a dotted key is one of the core's that name images, plugin files or the output."""
-    return bool(_PATH_KEY.fullmatch(key))
+    return Mark.PATH in marks_of(key)
 
 
 def shown(path: Path) -> str:
@@ -151,7 +151,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
         if re.match(r"\{.*=|\[.*\]$", text):
             raise UserError(f"command line: {key}: {text} is not valid TOML ({error}). Quote its strings.") from None
         return key, text
-    is_name = _PATH_KEY.fullmatch(key) and not isinstance(value, str | bool | list | dict)
+    is_name = is_path_key(key) and not isinstance(value, str | bool | list | dict)
     return key, text if is_name else value
 
 
@@ -194,11 +194,11 @@ def _anchor_paths(value: Any, origin: Path | None, key: str = "") -> Any:
         return {name: _anchor_paths(item, origin, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchor_paths(item, origin, key) for item in value]
-    if isinstance(value, str) and _MODEL_KEY.fullmatch(key) and value.startswith("local-dir:"):
+    if isinstance(value, str) and Mark.MODEL in marks_of(key) and value.startswith("local-dir:"):
         return f"local-dir:{_anchor(value.removeprefix('local-dir:'), origin, key)}"
-    if isinstance(value, str) and _MODEL_KEY.fullmatch(key) and _is_model_folder(value, origin):
+    if isinstance(value, str) and Mark.MODEL in marks_of(key) and _is_model_folder(value, origin):
         return _anchor(value, origin, key)
-    if isinstance(value, str) and _PATH_KEY.fullmatch(key) and not re.match(r"sample:|pipe:|[\w+:]+://", value):
+    if isinstance(value, str) and is_path_key(key) and not re.match(r"sample:|pipe:|[\w+:]+://", value):
         return _anchor(value, origin, key)
     return value
 

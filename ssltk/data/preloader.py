@@ -18,12 +18,12 @@ from ssltk.contracts.batch import Batch
 from ssltk.data import workers
 from ssltk.data.bands import Bands
 from ssltk.data.canvas import Facts, as_batch, as_tensor, canvas_bytes, on_canvas
-from ssltk.data.decoding import Unreadable
+from ssltk.data.decoder import Unreadable
 from ssltk.data.records import Record
-from ssltk.data.skipping import Skipped, readable
+from ssltk.data.resize import size_of
 from ssltk.data.sources import Part, Source
+from ssltk.data.unreadable import Skipped, readable
 from ssltk.errors import UserError
-from ssltk.resizing import size_of
 
 WORTH_PROCESSES = 2000
 """Fewer images than this are decoded by threads, which start sooner but share the interpreter."""
