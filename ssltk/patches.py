@@ -1,11 +1,13 @@
 """Ways round faults in other libraries. Each says what would retire it."""
 
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
@@ -19,6 +21,13 @@ def synchronise_batch_norm(model: nn.Module) -> None:
     convert_sync_batchnorm(model)
     for name, module in model.named_modules():
         module._forward_hooks = taps.get(name, module._forward_hooks)
+
+
+def broadcast_only_saved_buffers(model: nn.Module) -> None:
+    """DDP sends every buffer at every step, a teacher's table of targets too. Until leaving some out is public."""
+    modules = model.named_modules()
+    unsaved = [f"{path}.{name}" for path, module in modules for name in module._non_persistent_buffers_set]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, unsaved)
 
 
 def avoid_onednn_faults(model: nn.Module, dtype: torch.dtype) -> None:
@@ -57,10 +66,16 @@ def avoid_fused_attention(model: nn.Module) -> None:
             module.fused_attn = False
 
 
-def orthogonalise_in_fp32() -> None:
-    """timm's Muon always runs in bf16, which is many times slower on a CPU that lacks it. Until it takes a dtype."""
-    muon: Any = sys.modules["timm.optim.muon"]
-    muon.zeropower_via_newtonschulz = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+@contextmanager
+def orthogonalising_in_fp32() -> Iterator[None]:
+    """timm's Muon always runs in bf16, which is many times slower on a device that lacks it. Until it takes a dtype."""
+    muon: Any = import_module("timm.optim.muon")
+    usual = muon.zeropower_via_newtonschulz
+    muon.zeropower_via_newtonschulz = partial(usual, dtype=torch.float32)
+    try:
+        yield
+    finally:
+        muon.zeropower_via_newtonschulz = usual
 
 
 def start_momentum_at_zero(optimizer: torch.optim.SGD) -> None:
@@ -78,7 +93,16 @@ def leave_failed_capture() -> None:
     generator.graphsafe_set_state(generator.clone_state())
 
 
-def forget_accelerate_state() -> None:
-    """Accelerate's state is global, and fixes the precision for a process. Until it has a public way to clear it."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+@contextmanager
+def own_accelerate_state() -> Iterator[None]:
+    """Accelerate's state is global, and fixes the precision for a process. Until it can be set aside in public."""
+    states = [cls._shared_state for cls in (PartialState, AcceleratorState, GradientState)]
+    callers = [dict(state) for state in states]
+    for state in states:
+        state.clear()
+    try:
+        yield
+    finally:
+        for state, before in zip(states, callers, strict=True):
+            state.clear()
+            state.update(before)

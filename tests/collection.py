@@ -129,7 +129,7 @@ def given_step(head=None, domains=None, views=None, progress=0.0, **cached):
     count = len(next(iter(cache.values())))
     model = SimpleNamespace(encoder=None, head=head or ssltk.Head(), groups={}, dtype=torch.float32, timed=untimed)
     model.domain_count = 0 if domains is None else max(int(domains.max()) + 1, 2)
-    model.generator = torch.Generator().manual_seed(0)
+    model.generator, model.kept_layers = torch.Generator().manual_seed(0), None
     domains = torch.full((count,), -1) if domains is None else domains
     return ssltk.Step(model, views or {}, torch.arange(count) % 3, domains, torch.tensor(progress), cache=cache)
 

@@ -53,6 +53,15 @@ def train(tiny):
     return lambda *overrides: ssltk.train(tiny, ["output=run", *overrides])
 
 
+@pytest.fixture
+def card():
+    """The stand-in GPU, on which everything in the test then runs."""
+    from ssltk.testing import stand_in_gpu
+
+    with stand_in_gpu() as card:
+        yield card
+
+
 @pytest.fixture(scope="session")
 def finished(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"

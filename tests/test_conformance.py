@@ -104,6 +104,12 @@ class Rebinding(ssltk.Head):
         self.centre = 0.9 * self.centre + 0.1 * step.features("x1").mean()
 
 
+class Homeless(ssltk.Head):
+    def forward(self, step):
+        features = step.features("x1")
+        return (features - torch.ones(features.shape[1])).square().mean()
+
+
 class ReadingLater(ssltk.Constraint):
     replayable = True
 
@@ -129,7 +135,7 @@ class Picking(ssltk.Augmentation):
 class Drawing(ssltk.Head):
     def forward(self, step):
         features = step.features("x1")
-        return (features * torch.rand(features.shape)).mean()
+        return (features * torch.rand_like(features)).mean()
 
 
 class Demanding(ssltk.Constraint):
@@ -178,9 +184,10 @@ class Meddling(ssltk.Evaluator):
         (lambda cls: testing.check_head(cls, same_gradients=True), Ungathered, "Use step.gather"),
         (lambda cls: testing.check_head(cls, same_gradients=True), Drawing, "Use step.random"),
         (testing.check_head, Counting, "replayable, but changes self.seen"),
-        (testing.check_head, CountingOutside, "replayable, but replayed steps give"),
+        (testing.check_head, CountingOutside, "replayable, but.*loss differs from a plain step's"),
         (testing.check_head, Rebinding, "replayable, but changes self.centre"),
         (testing.check_head, type("Claiming", (Syncing,), {"replayable": True}), "replayable, but.*`if tensor`"),
+        (testing.check_head, Homeless, "fails on a GPU.*same device"),
         (testing.check_constraint, ReadingLater, r"replayable, but.*\.tolist"),
         (testing.check_augmentation, Picking, "replayable, but.*indexing by a mask"),
         (testing.check_constraint, Demanding, "every head refuses it: reads the view 'x99'"),

@@ -49,8 +49,9 @@ REPLAYED = {
     "fused sgd": ["optimizer={name = 'momentum', lr = 0.01}"],
     "muon": ["optimizer={name = 'muon', lr = 0.003}"],
     "larc, outside the graph": ["optimizer={name = 'larc', lr = 0.1, weight_decay = 1e-4}"],
-    "fp16, outside the graph": ["train.precision=fp16"],
+    "fp16": ["train.precision=fp16"],
     "bf16": ["train.precision=bf16"],
+    "muon in fp16": ["train.precision=fp16", "optimizer={name = 'muon', lr = 0.003}"],
     "drop path": [*VIT, "encoder.args.drop_path_rate=0.3"],
     "clipping": ["optimizer.clip_norm=0.1"],
     "a bound": EVERYTHING,
@@ -85,6 +86,22 @@ def test_replayed_steps_give_the_losses_of_plain_ones(train, options):
     train(*options, "train.steps=14", "train.replay=false", "output=plain")
     train(*options, "train.steps=14", "train.replay=true")
     assert losses("run") == pytest.approx(losses("plain"), rel=0.01, abs=1e-3)
+
+
+@gpu
+def test_a_run_splits_its_steps_to_fit_half_the_memory(train, capsys):
+    options = [*VIT, "views.size=128", "train.batch_size=96", "train.replay=false"]
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    train(*options, "output=whole")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.max_memory_reserved() / 2 / torch.cuda.mem_get_info()[1])
+    try:
+        train(*options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "images at a time" in capsys.readouterr().out
+    assert losses("run") == pytest.approx(losses("whole"), rel=0.01)
 
 
 @gpu
@@ -125,7 +142,7 @@ def test_a_step_never_waits_for_the_gpu(train, monkeypatch, replay):
 
     def strict(trainer, batch):
         assert trainer.device.type == "cuda"
-        torch.cuda.set_sync_debug_mode("error" if trainer.done > 2 else "default")  # A capture begins by waiting.
+        torch.cuda.set_sync_debug_mode("error" if trainer.done > 2 else "default")  # A capture and its check wait.
         try:
             return step(trainer, batch)
         finally:

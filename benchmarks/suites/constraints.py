@@ -13,7 +13,6 @@ from ssltk.recipe.resolved import Recipe
 from ssltk.training.accelerator import accelerating
 from ssltk.training.assembly import assemble
 from ssltk.training.rehearsal import rehearse
-from ssltk.training.replay import CudaRecorder
 from ssltk.training.trainer import Trainer
 from suites.setting import Section, Setting
 
@@ -43,9 +42,7 @@ def measure(setting: Setting) -> Iterator[Section]:
             method, device = assemble(recipe, Context(Names(("a", "b"), ("one", "other")))), accelerator.device
             method.place(device, DTYPES[precision])
             rehearse(method, 32, device)
-            trainer = Trainer(
-                method, recipe, accelerator, 10**6, recorder=CudaRecorder() if device.type == "cuda" else None
-            )
+            trainer = Trainer(method, recipe, accelerator, 10**6, replay=device.type == "cuda")
             jobs[name] = partial(_steps, trainer, synthetic_batch(size, 32, 2).to(device), count)
         seconds = alternate(jobs, setting.amount(2, 2, 1) * setting.rounds)
     rows = {name: {"ratio to BYOL": x / seconds["BYOL"], "seconds a step": x / count} for name, x in seconds.items()}

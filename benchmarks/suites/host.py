@@ -11,11 +11,12 @@ from contestants.job import Job
 from measuring import alternate
 from ssltk import Context
 from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.contracts.views import on_device
 from ssltk.recipe.reader import find_recipe, read_recipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.training.accelerator import accelerating
 from ssltk.training.assembly import assemble
-from ssltk.training.replay import Replay
+from ssltk.training.replay import load
 from ssltk.training.trainer import Trainer
 from suites.setting import Section, Setting
 from suites.starting import UNLAUNCHED, start
@@ -33,8 +34,9 @@ def _host_part(setting: Setting) -> Section:
     with accelerating(setting.precision) as (accelerator, _):
         method = assemble(recipe, Context())
         method.place(accelerator.device, torch.float32)
-        trainer, replay = Trainer(method, recipe, accelerator, 10**6), Replay(None, accelerator.device, None)
-        jobs = {"cifar10/byol": lambda: replay.load(trainer.host_part(batch))}
+        trainer = Trainer(method, recipe, accelerator, 10**6)
+        fixed = on_device(trainer.host_part(batch), accelerator.device)
+        jobs = {"cifar10/byol": lambda: load(fixed, trainer.host_part(batch))}
         seconds = alternate(jobs, setting.amount(200, 200, 2), warm_up=5)
     return Section("The host's part of a step, batch 512", {name: {"ms": 1000 * x} for name, x in seconds.items()})
 

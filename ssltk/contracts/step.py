@@ -22,6 +22,8 @@ class Model(Protocol):
     encoder: Encoder
     groups: Mapping[str, Sequence[str]]
     """For each view that shares its encoder pass, all the views in that pass."""
+    kept_layers: frozenset[str] | None
+    """If set, a pass lets go of its other layers at once, to save memory. Reading one of those repeats the pass."""
     domain_count: int
     dtype: torch.dtype
     generator: torch.Generator | None
@@ -144,11 +146,11 @@ class Step:
         return self.cache[key]
 
     def _layer(self, view: str, layer: str) -> Tensor:
-        if view not in self._layers:
-            self._encode(self._model.groups.get(view, [view]))
-        return _named(self._layers[view], layer).float()
+        if layer not in self._layers.get(view, ()):
+            self._encode(self._model.groups.get(view, [view]), layer)
+        return self._layers[view][layer].float()
 
-    def _encode(self, names: Sequence[str]) -> None:
+    def _encode(self, names: Sequence[str], wanted: str) -> None:
         views = [self.views[name] for name in names]
         pixels, masks = _joined([x.pixels for x in views]), [x.mask for x in views if x.mask is not None]
         if masks and (len(masks) < len(views) or len({view.keep for view in views}) > 1):
@@ -158,6 +160,7 @@ class Step:
                 layers = self.encoder.forward_masked(pixels, _joined(masks), views[0].keep)
             else:
                 layers = self.encoder(pixels)
+        layers = self._worth_keeping(layers, wanted)
         parts = {layer: value.chunk(len(names)) if len(names) > 1 else (value,) for layer, value in layers.items()}
         for index, name in enumerate(names):
             self._layers[name] = {layer: values[index] for layer, values in parts.items()}
@@ -167,10 +170,16 @@ class Step:
             return self._pass(self._model.head.target, self, view).detach()
 
     def _target_layer(self, view: str, layer: str) -> Tensor:
-        if view not in self._target_layers:
+        if layer not in self._target_layers.get(view, ()):
             with self._model.timed("target"), self._autocast(self._model.dtype):
-                self._target_layers[view] = self._model.head.target_layers(self, view)
-        return _named(self._target_layers[view], layer).detach().float()
+                self._target_layers[view] = self._worth_keeping(self._model.head.target_layers(self, view), layer)
+        return self._target_layers[view][layer].detach().float()
+
+    def _worth_keeping(self, layers: dict[str, Tensor], wanted: str) -> dict[str, Tensor]:
+        if wanted not in layers:
+            raise no_such_layer(wanted, layers)
+        kept = self._model.kept_layers
+        return {name: value for name, value in layers.items() if kept is None or name in kept or name == wanted}
 
     def _pass(self, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         with self._autocast(self._model.dtype):
@@ -178,12 +187,6 @@ class Step:
 
     def _autocast(self, dtype: torch.dtype) -> torch.autocast:
         return autocast(self._labels.device, dtype)
-
-
-def _named(layers: dict[str, Tensor], layer: str) -> Tensor:
-    if layer not in layers:
-        raise no_such_layer(layer, layers)
-    return layers[layer]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -1,15 +1,11 @@
 """Choosing a device, and what code may do with a tensor, which depends on where it is."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from ssltk.errors import OptionError
-
-_as_on_a_gpu = False
 
 
 def choose_device(asked: str = "auto") -> torch.device:
@@ -27,18 +23,7 @@ def choose_device(asked: str = "auto") -> torch.device:
 
 def may_read(tensor: Tensor) -> bool:
     """Whether Python may look at its values. On a GPU that would wait, and a recording would keep the first answer."""
-    return tensor.is_cpu and not _as_on_a_gpu and not torch.compiler.is_compiling()
-
-
-@contextmanager
-def as_on_a_gpu() -> Iterator[None]:
-    """Take a GPU's paths on a CPU, so that they can be checked there."""
-    global _as_on_a_gpu
-    before, _as_on_a_gpu = _as_on_a_gpu, True
-    try:
-        yield
-    finally:
-        _as_on_a_gpu = before
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -71,11 +71,21 @@ def gather(tensor: Tensor) -> Tensor:
 
 def average(tensor: Tensor) -> Tensor:
     """The mean over processes, detached."""
+    return total(tensor) / processes() if processes() > 1 else tensor.detach()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over processes, detached."""
     if processes() == 1:
         return tensor.detach()
-    total = tensor.detach().clone()
-    dist.all_reduce(total)
-    return total / processes()
+    summed = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(summed)
+    return summed
+
+
+def is_own_turn(turn: int) -> bool:
+    """For work that the processes take in turns."""
+    return processes() == 1 or turn % processes() == dist.get_rank()
 
 
 class _Gather(torch.autograd.Function):
@@ -88,6 +98,4 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         # Every process's loss may read these rows. DDP averages afterwards, so this is a sum.
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total[own_rows(len(total) // processes())]
+        return total(gradient)[own_rows(len(gradient) // processes())]

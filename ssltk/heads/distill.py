@@ -14,6 +14,7 @@ from ssltk.contracts.context import Context
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Criterion, Head
 from ssltk.errors import UserError
+from ssltk.hardware import distributed
 from ssltk.hardware.devices import may_read
 from ssltk.heads.siamese import ViewNames, chosen_views
 from ssltk.layers import Frozen, cosine_distance
@@ -97,10 +98,13 @@ class Distillation(Criterion):
             return
         parts = []
         with console.progress("teacher", self.images) as advance:
-            for batch in batches:
-                parts.append(self.teacher(to_floats(batch.pixels)).float())
+            for turn, batch in enumerate(batches):
+                if distributed.is_own_turn(turn):
+                    parts.append(self.teacher(to_floats(batch.pixels)).float())
+                else:
+                    parts.append(torch.zeros(len(batch), self.teacher.feature_dim, device=batch.pixels.device))
                 advance(len(batch))
-        self.targets = whitened(torch.cat(parts), self.whiten)
+        self.targets = whitened(distributed.total(torch.cat(parts)), self.whiten)
 
     def forward(self, step: Step) -> Tensor:
         losses = [cosine_distance(self.translator(step.features(x)), self._target(step, x)).mean() for x in self.views]

@@ -68,6 +68,8 @@ class Train:
     epochs: Annotated[PositiveFloat | None, Clears(("steps",))] = None
     steps: Annotated[PositiveInt | None, Clears(("epochs",))] = None
     batch_size: Annotated[int, Field(ge=2)] = 256
+    micro_batch: Annotated[PositiveInt | Literal["auto"], INCIDENTAL] = "auto"
+    sync_batch_norm: bool = True
     seed: int = 0
     device: Annotated[str, INCIDENTAL, INFERENCE] = "auto"
     precision: Annotated[Precision, INFERENCE] = "auto"
@@ -136,6 +138,7 @@ class _Views:
 class _Encoder:
     model: Annotated[str, MODEL, Clears(("args",), if_changed=True)]  # Or resnet50 would get a narrow model's widths.
     layers: Annotated[tuple[str, ...], INFERENCE]
+    checkpointing: Annotated[bool, INCIDENTAL]
 
 
 class _Component:

@@ -7,6 +7,7 @@ A failure is an AssertionError that says what to change. An exception in your ow
 """
 
 from ssltk.testing.components import check_augmentation, check_encoder, check_evaluator, check_view_generator
+from ssltk.testing.gpu.driver import stand_in_gpu
 from ssltk.testing.terms import check_constraint, check_head
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "check_evaluator",
     "check_head",
     "check_view_generator",
+    "stand_in_gpu",
 ]

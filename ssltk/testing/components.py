@@ -22,7 +22,7 @@ from ssltk.errors import UserError
 from ssltk.evaluation.measurement import scores_of
 from ssltk.evaluation.results import numbers_of
 from ssltk.hookspecs import hookimpl
-from ssltk.testing.replaying import check_replay
+from ssltk.testing.replaying import check_on_a_gpu
 from ssltk.testing.trial import (
     IMAGES,
     NAMES,
@@ -57,7 +57,7 @@ def check_augmentation(cls: type, **options: Any) -> None:
     alone = augmentation.apply(pixels[-1:], {name: value[-1:] for name, value in drawn.items()})
     expect(alone.allclose(changed[-1:], atol=1e-4), cls, "an image's result depends on the rest of the batch.")
     augmentations = {"crop": {}, SUBJECT: options}
-    check_replay(cls, Trial(recipe.registry, {"views": {"augmentations": augmentations}}))
+    check_on_a_gpu(cls, Trial(recipe.registry, {"views": {"augmentations": augmentations}}))
 
 
 def check_view_generator(cls: type, **options: Any) -> None:
@@ -78,7 +78,7 @@ def check_view_generator(cls: type, **options: Any) -> None:
         alike = len({generator.sizes.get(name) for name in group} | {generator.sizes.get(group[0], 0)}) == 1
         expect(alike, cls, f"the group {group} must name views of one size.")
     recipe.registry.add(SimpleNamespace(ssltk_heads=hookimpl(lambda: {"any": _AnyViews})), "ssltk.testing")
-    check_replay(cls, Trial(recipe.registry, {"views": {"name": SUBJECT, **options}, "head": {"name": "any"}}))
+    check_on_a_gpu(cls, Trial(recipe.registry, {"views": {"name": SUBJECT, **options}, "head": {"name": "any"}}))
 
 
 class _AnyViews(Head):
@@ -98,7 +98,7 @@ def check_encoder(cls: type, *, size: int = SIZE, **options: Any) -> None:
                 expect(advance(trainer, 2)[-1]["loss"].isfinite(), cls, f"its features are not finite in {dtype}.")
         encoder, context = trainer.objective.encoder, trial.rehearsed().context
         export(encoder, Path(folder) / "encoder", context, trial.recipe().encoder.options)
-    check_replay(cls, trial)
+    check_on_a_gpu(cls, trial)
     breaks = graph_breaks(encoder, torch.rand(2, 3, size, size))
     expect(not breaks, cls, f"torch.compile breaks the graph: {'; '.join(breaks)}.")
 

@@ -1,45 +1,54 @@
-"""The check of a component's claim that it is `replayable`."""
+"""Under the stand-in GPU, a component must keep to its device, and be `replayable` if it says so."""
 
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ssltk.hardware.devices import as_on_a_gpu
-from ssltk.testing.emulation import EmulatedRecorder
-from ssltk.testing.trial import CPU, Trial, advance, expect
+from ssltk.errors import OptionError
+from ssltk.recipe.merge import merge
+from ssltk.testing.gpu.card import CUDA
+from ssltk.testing.gpu.driver import stand_in_gpu
+from ssltk.testing.trial import Trial, advance, expect
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.replay import WARM_UP
 
 _STATE = "Keep it in a buffer and change that in place, or use step.progress. Or set replayable = False."
+_CLAIM = "it says that it is replayable, but"
 
 
-def check_replay(cls: type, trial: Trial) -> None:
-    """Under an emulated CUDA graph, a component that makes the claim must give the readings of plain steps."""
-    with as_on_a_gpu():
+def check_on_a_gpu(cls: type, trial: Trial) -> None:
+    trial = replace(trial, changes=merge(trial.changes, {"train": {"replay": True}}), device=CUDA)
+    with stand_in_gpu():
         method = trial.assembled()
         subjects = [part for part in (*method.views.modules(), *method.objective.modules()) if isinstance(part, cls)]
-        if method.not_replayable() and not any(getattr(part, "replayable", False) for part in subjects):
-            return
-        for obstacle in rehearse(method, method.context.size, CPU, for_replay=True).obstacles:
+        claims = not method.not_replayable() or any(getattr(part, "replayable", False) for part in subjects)
+        try:
+            obstacles = rehearse(method, method.context.size, CUDA, for_replay=claims).obstacles
+        except (RuntimeError, TypeError) as error:
+            advice = "Keep constants in buffers, and make other tensors with device= that of the step's."
+            raise AssertionError(f"{cls.__name__}: it fails on a GPU ({error}). {advice}") from error
+        for obstacle in obstacles:
             advice = "Use torch.where or multiply by a mask, and keep constants in buffers. Or set replayable = False."
-            expect(False, cls, f"it says that it is replayable, but {obstacle}. {advice}")
+            expect(False, cls, f"{_CLAIM} {obstacle}. {advice}")
+        if claims:
+            _check_replay(cls, trial)
 
-        with trial.trainer() as trainer:
-            plain = advance(trainer, 1)
-            subjects = [x for x in (*trainer.views.modules(), *trainer.objective.modules()) if isinstance(x, cls)]
-            before = _python_state(subjects)
-            plain += advance(trainer, WARM_UP + 2)
+
+def _check_replay(cls: type, trial: Trial) -> None:
+    """A run's own check, and one for state that would show in the loss only later."""
+    with trial.trainer(replay=True) as trainer:
+        advance(trainer, 1)
+        subjects = [x for x in (*trainer.views.modules(), *trainer.objective.modules()) if isinstance(x, cls)]
+        before = _python_state(subjects)
+        advance(trainer, WARM_UP - 1)
         for name, value in _python_state(subjects).items():
-            expect(before.get(name) == value, cls, f"it says that it is replayable, but changes {name}. {_STATE}")
-
-        with trial.trainer(EmulatedRecorder()) as trainer:
-            replayed = advance(trainer, len(plain))
-    for one, other in zip(plain, replayed, strict=True):
-        for name, value in one.items():
-            same = torch.allclose(value, other[name], rtol=1e-3, atol=1e-5, equal_nan=True)
-            problem = f"replayed steps give {other[name]:.6g} as '{name}', where plain ones give {value:.6g}"
-            expect(same, cls, f"it says that it is replayable, but {problem}: Python holds some state. {_STATE}")
+            expect(before.get(name) == value, cls, f"{_CLAIM} changes {name}. {_STATE}")
+        try:
+            advance(trainer, 1)
+        except OptionError as error:
+            problem = error.problem.rpartition(". Set it")[0]
+            raise AssertionError(f"{cls.__name__}: {_CLAIM} {problem}. Python may hold some state. {_STATE}") from error
 
 
 def _python_state(components: list[Any]) -> dict[str, Any]:

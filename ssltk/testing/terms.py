@@ -14,7 +14,7 @@ from ssltk.errors import OptionError
 from ssltk.recipe.merge import Table
 from ssltk.registry import Registry
 from ssltk.testing.processes import in_two_processes
-from ssltk.testing.replaying import check_replay
+from ssltk.testing.replaying import check_on_a_gpu
 from ssltk.testing.trial import (
     SIZE,
     SUBJECT,
@@ -84,7 +84,7 @@ def fitting_trial(registry: Registry, changes: Table) -> Trial:
 def _check_term(cls: type, trial: Trial, same_gradients: bool) -> None:
     _check_gradients(cls, trial)
     _check_finite(cls, replace(trial, dtype=torch.bfloat16))
-    check_replay(cls, trial)
+    check_on_a_gpu(cls, trial)
     _check_checkpoint(cls, trial)
     _check_processes(cls, trial, same_gradients)
     _check_compilation(cls, trial)

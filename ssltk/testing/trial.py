@@ -8,11 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from ssltk import patches
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
@@ -24,9 +22,9 @@ from ssltk.recipe.options import options_of
 from ssltk.recipe.reader import MergedRecipe
 from ssltk.recipe.resolved import Recipe
 from ssltk.registry import KINDS, Registry
+from ssltk.training.accelerator import accelerating
 from ssltk.training.assembly import Method, assemble
 from ssltk.training.rehearsal import rehearse
-from ssltk.training.replay import Recorder
 from ssltk.training.trainer import Trainer
 
 SUBJECT = "subject"
@@ -71,7 +69,7 @@ class TinyEncoder(Encoder):
 def tiny_teacher(name: object, size: int | None = None, channels: int | None = None) -> Encoder:
     """It stands for any model that a term asks for, so that a check downloads nothing."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         teacher = TinyEncoder(Context(channels=channels or 3)).eval()
     teacher.size = size or SIZE // 2
     return teacher
@@ -97,6 +95,7 @@ class Trial:
     registry: Registry
     changes: Table
     dtype: torch.dtype = torch.float32
+    device: torch.device = CPU
 
     def recipe(self) -> Recipe:
         table: dict[str, Any] = {
@@ -111,22 +110,19 @@ class Trial:
 
     def assembled(self) -> Method:
         method = assemble(self.recipe(), Context(NAMES, load_encoder=tiny_teacher))
-        method.place(CPU, self.dtype)
+        method.place(self.device, self.dtype)
         return method
 
     def rehearsed(self) -> Method:
         method = self.assembled()
-        rehearse(method, SIZE, CPU)
+        rehearse(method, SIZE, self.device)
         return method
 
     @contextmanager
-    def trainer(self, recorder: Recorder | None = None, steps: int = STEPS) -> Iterator[Trainer]:
-        patches.forget_accelerate_state()
-        try:
-            accelerator = Accelerator(cpu=True, mixed_precision="no")
-            yield Trainer(self.rehearsed(), self.recipe(), accelerator, steps, recorder=recorder)
-        finally:
-            patches.forget_accelerate_state()
+    def trainer(self, steps: int = STEPS, **options: Any) -> Iterator[Trainer]:
+        """`options` are the trainer's."""
+        with accelerating("fp16" if self.dtype == torch.float16 else "fp32", self.device.type) as (accelerator, _):
+            yield Trainer(self.rehearsed(), self.recipe(), accelerator, steps, **options)
 
 
 def batch_at(step: int) -> Batch:
@@ -136,7 +132,8 @@ def batch_at(step: int) -> Batch:
 
 
 def advance(trainer: Trainer, steps: int) -> list[dict[str, Tensor]]:
-    return [{name: x.clone() for name, x in trainer.step(batch_at(trainer.done)).items()} for _ in range(steps)]
+    readings = (trainer.step(batch_at(trainer.done).to(trainer.device)) for _ in range(steps))
+    return [{name: value.to(CPU, copy=True) for name, value in each.items()} for each in readings]
 
 
 def graph_breaks(function: Any, *inputs: Any) -> list[str]:

@@ -83,13 +83,13 @@ def assemble(recipe: Recipe, context: Context) -> Method:
         batch_size=recipe.train.batch_size,
         load_encoder=context.load_encoder or partial(load_encoder, registry=recipe.registry),
     )
-    torch.manual_seed(derive(seed, "views"))
+    torch.default_generator.manual_seed(derive(seed, "views"))
     views = recipe.views.build(context, **chosen)
     if not getattr(views, "sizes", None):
         raise OptionError("views", f"{type(views).__name__} must set self.sizes to each view's name and side.")
     context = replace(context, views=views.sizes, layouts=views.layouts, size=next(iter(views.sizes.values())))
 
-    torch.manual_seed(derive(seed, "encoder"))
+    torch.default_generator.manual_seed(derive(seed, "encoder"))
     resolution = recipe.schedule.resolution
     smaller = {
         f"{name} at {x}": reduced_side(side, x) for x in resolution if x < 1 for name, side in views.sizes.items()
@@ -105,7 +105,7 @@ def assemble(recipe: Recipe, context: Context) -> Method:
     for name, choice in [(head_name, recipe.head), *recipe.constraints.items()]:
         if terms and name in (*RESERVED, head_name):
             raise OptionError(choice.key, f"the logs already use '{name}'. Choose another key, and give it a name.")
-        torch.manual_seed(derive(seed, choice.key))
+        torch.default_generator.manual_seed(derive(seed, choice.key))
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
         context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
     objective = Objective(encoder, terms, views.groups, len(context.domains))

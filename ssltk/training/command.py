@@ -17,6 +17,7 @@ from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
 from ssltk.training import summary
 from ssltk.training.accelerator import accelerating
+from ssltk.training.memory import explaining_memory
 from ssltk.training.provenance import check_unchanged
 from ssltk.training.request import Request
 from ssltk.training.run import Run
@@ -48,6 +49,7 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
         if changes or not folder.finished:
             settings = request.recipe.train
             accelerator, precision = stack.enter_context(accelerating(settings.precision, settings.device))
+            stack.enter_context(explaining_memory(settings.micro_batch))
             run = Run(request, folder, source, accelerator, precision, started)
 
             def claim() -> bool:

@@ -1,10 +1,14 @@
-"""torch.compile, and whether it pays back. That never depends on a timing, so a resumed run gets the same answer."""
+"""torch.compile, and whether it pays back.
+
+A GPU's own first steps decide that. On a CPU no timing does, so that a seed always gives the same weights.
+"""
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -16,12 +20,11 @@ from ssltk.layers import keeping_modes
 from ssltk.recipe import settings
 from ssltk.training.assembly import Method
 
-# The encoder's forward operations that a device gets through in a second of training, and the least share of that time
-# which compiling saved: on an H100 with replayed steps, and on two cores. A slower device only gains more.
-OPERATIONS_A_SECOND = {"cuda": 4e13, "cpu": 5e10}
 SAVED_SHARE = {"cuda": 0.25, "cpu": 0.02}
-SECONDS_TO_COMPILE = {"small views": 110, "large views": 260}
-LARGEST_SMALL_VIEW = 64
+"""The least share of a step's time that compiling was seen to save."""
+OPERATIONS_A_SECOND = 5e10
+"""Of the encoder's forward passes, in a second of training on two cores."""
+UNTIMED_STEPS, TIMED_STEPS = 4, 9
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,21 +39,55 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def should_compile(train: settings.Train, method: Method, device: torch.device, images: int) -> bool:
-    """`images` are those that one process will train on."""
+def should_compile(train: settings.Train, method: Method, device: torch.device, images: int) -> bool | None:
+    """None leaves it to `FirstSteps`. `images` are those that one process will train on."""
     if train.compile is True and not _can_compile(device):
         raise OptionError(
             "train.compile", "compiling needs a C++ compiler and, on a GPU, Triton. Install them, or unset it."
         )
-    if train.profile or train.compile is False:
+    if train.profile or train.compile is False or not _can_compile(device):
         return False
-    return train.compile is True or (_can_compile(device) and repays(method, device.type, images))
+    if train.compile is True or device.type == "cuda":
+        return train.compile is True or None
+    seconds = images * _operations_an_image(method) / OPERATIONS_A_SECOND
+    return repays(seconds / len(set(method.resolution)), "cpu", method.context.size)
 
 
-def repays(method: Method, device_type: str, images: int) -> bool:
-    seconds = images * _operations_an_image(method) / OPERATIONS_A_SECOND[device_type]
-    cost = SECONDS_TO_COMPILE["small views" if method.context.size <= LARGEST_SMALL_VIEW else "large views"]
-    return seconds * SAVED_SHARE[device_type] > cost * len(set(method.resolution))
+def repays(seconds: float, device_type: str, side: int) -> bool:
+    """For steps of one resolution that would take so long. Compiling is the host's work, whatever the device."""
+    return seconds * SAVED_SHARE[device_type] > (110 if side <= 64 else 260)
+
+
+class FirstSteps:
+    """Times a resolution's first steps on the GPU, from the views to the update, with one wait at their end."""
+
+    def __init__(self) -> None:
+        self.age, self.queued = 0, 0
+        self.events: list[tuple[Any, Any]] = []
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        self.age += 1
+        if self.age <= UNTIMED_STEPS:
+            yield
+            return
+        self.queued += bool(self.events) and not self.events[-1][1].query()
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        yield
+        end.record()
+        self.events.append((start, end))
+
+    @property
+    def complete(self) -> bool:
+        return len(self.events) == TIMED_STEPS
+
+    def seconds_to_shorten(self, replayed: bool) -> float:
+        """Of one step. Plain steps that never queue behind each other wait for the host, and gain nothing."""
+        self.events[-1][1].synchronize()
+        if not replayed and self.queued < TIMED_STEPS // 2:
+            return 0.0
+        return median(start.elapsed_time(end) for start, end in self.events) / 1000
 
 
 @torch.no_grad()

@@ -67,6 +67,9 @@ class Objective(nn.Module):
         self.groups: Mapping[str, Sequence[str]] = {view: list(group) for group in groups for view in group}
         self.domain_count, self.dtype = domain_count, torch.float32
         self.generator: torch.Generator | None = None
+        self.read_layers: frozenset[str] | None = None
+        """Those that the terms read in the rehearsal."""
+        self.kept_layers: frozenset[str] | None = None
         self.timed: Callable[[str], AbstractContextManager[None]] = untimed
 
     @property

@@ -1,7 +1,6 @@
 """A timm optimiser over the objective's parameters."""
 
 import inspect
-import warnings
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -10,7 +9,6 @@ import torch
 
 from ssltk import patches
 from ssltk.errors import OptionError, unknown
-from ssltk.hardware.precision import cpu_has_bf16
 from ssltk.recipe import settings
 from ssltk.training.objective import Objective
 
@@ -26,8 +24,6 @@ def build_optimizer(objective: Objective, name: str, options: settings.Optimizer
     if timm.optim.get_optimizer_info(name).second_order:
         raise OptionError("optimizer.name", f"{name} needs second derivatives, which ssltk does not compute.")
     device = next(objective.parameters()).device
-    if device.type == "cpu" and not cpu_has_bf16():
-        patches.orthogonalise_in_fp32()
     fused = "fused" in accepted and cls in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
     fastest = {"fused": True} if fused and device.type in ("cpu", "cuda") else {}
     if not fastest and "foreach" in accepted:
@@ -77,11 +73,23 @@ def make_recordable(optimizer: torch.optim.Optimizer, device: torch.device) -> b
     """Whether it can take its rate from a tensor and count its steps on the device. If so, it now will."""
     if not (optimizer.defaults.get("fused") or ("capturable" in optimizer.defaults and device.type == "cuda")):
         return False
-    warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")  # Of the warm-up steps.
+    vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # It would warn of the warm-up steps.
     for group in optimizer.param_groups:
         if "capturable" in group:
             group["capturable"] = True
     return True
+
+
+@torch.no_grad()
+def step_unless_overflowed(optimizer: torch.optim.Optimizer) -> None:
+    """What fp16's scaler does, without reading whether to: the update is made, and undone if a gradient overflowed."""
+    parameters = [x for group in optimizer.param_groups for x in group["params"] if x.grad is not None]
+    finite = torch.nn.utils.get_total_norm([x.grad for x in parameters], float("inf")).isfinite()
+    states = [value for x in parameters for value in optimizer.state[x].values() if isinstance(value, torch.Tensor)]
+    before = [(tensor, tensor.clone()) for tensor in (*parameters, *states)]
+    optimizer.step()
+    for tensor, old in before:
+        torch.where(finite, tensor, old, out=tensor)
 
 
 def portable_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from ssltk.contracts.terms import Term
 from ssltk.contracts.views import on_device
 from ssltk.errors import OptionError, UserError, under
 from ssltk.training.assembly import Method
+from ssltk.training.memory import free_memory
+from ssltk.training.micro_batches import in_micro_batches
 from ssltk.training.objective import Weighted
 from ssltk.training.resolution import reduced, reduced_side
 from ssltk.training.waits import watching_for_waits
@@ -29,12 +31,38 @@ class Findings:
     reads_labels: bool
     obstacles: list[str]
     """Why the step cannot be replayed, if that was asked."""
+    loss_shapes: list[torch.Size]
 
 
 def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool = False) -> Findings:
     """Also sizes the multipliers, and freezes the parameters that get no gradient, which DDP would wait for."""
+    try:
+        return _rehearse(method, canvas, device, for_replay)
+    except torch.OutOfMemoryError:
+        pass
+    free_memory(device)
+    with in_micro_batches(method.objective, 1, IMAGES):
+        return _rehearse(method, canvas, device, for_replay)
+
+
+def _rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool) -> Findings:
     objective = method.objective
-    before = {name: copy.deepcopy(value) for name, value in objective.state_dict().items() if not _is_lazy(value)}
+    saved = {name: x for name, x in objective.state_dict().items() if not nn.parameter.is_lazy(x)}
+    before = {name: x.to("cpu", copy=True) if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in saved.items()}
+    try:
+        findings = _one_step(method, canvas, device, for_replay)
+        if findings.obstacles and not method.not_replayable():  # What is uploaded once, and kept, is no obstacle.
+            findings = _one_step(method, canvas, device, for_replay)
+    finally:
+        objective.zero_grad()
+        objective.load_state_dict(before, strict=False)
+    for weighted, shape in zip(objective.terms, findings.loss_shapes, strict=True):
+        weighted.weight.fit(shape)
+    return findings
+
+
+def _one_step(method: Method, canvas: int, device: torch.device, for_replay: bool) -> Findings:
+    objective = method.objective
     obstacles = [f"{key} does not say replayable = True" for key in method.not_replayable()] if for_replay else []
 
     @contextmanager
@@ -43,7 +71,7 @@ def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool
             waits = stack.enter_context(watching_for_waits(device)) if for_replay and not obstacles else []
             yield
         if waits:
-            obstacles.append(f"{key}, or what it calls, reads a tensor's value in {waits[0]}")
+            obstacles.append(f"{key}, or what it calls, {waits[0]}")
 
     batch = synthetic_batch(IMAGES, canvas, objective.domain_count, channels=method.context.channels).to(device)
     with under("views"):
@@ -51,6 +79,9 @@ def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool
     with trying("views"):
         views = method.render(batch.pixels, draws)
         _check_shapes(views, method, len(batch))
+    if for_replay:
+        with torch.no_grad(), trying("encoder"):
+            objective.encoder(next(iter(views.values())).pixels)
     step = Step(objective, views, batch.labels, batch.domains, torch.tensor(0.5, device=device))
     losses = []
     for weighted in objective.terms:
@@ -63,18 +94,16 @@ def rehearse(method: Method, canvas: int, device: torch.device, for_replay: bool
     if all(parameter.grad is None for parameter in objective.encoder.parameters()):
         raise OptionError("encoder", "no gradient reaches it, so training would change nothing. Freeze less of it.")
     for parameter in objective.parameters():
-        if not _is_lazy(parameter):
+        if not nn.parameter.is_lazy(parameter):
             parameter.requires_grad_(parameter.grad is not None)
     for weighted in objective.terms:
         with torch.no_grad(), trying(weighted.key):
             weighted.criterion.after_step(step)
+    passes = [key.split(":") for key in step.cache if key.startswith(("layer:", "target:"))]
+    objective.read_layers = frozenset(parts[1] for parts in passes if len(parts) > 2)
     for share in set(method.resolution) - {1}:
         _try_reduced(method, reduced(views, share), batch, share)
-    objective.zero_grad()
-    objective.load_state_dict(before, strict=False)
-    for weighted, loss in zip(objective.terms, losses, strict=True):
-        weighted.weight.fit(loss.shape)
-    return Findings(step.read_labels, obstacles)
+    return Findings(step.read_labels, obstacles, [loss.shape for loss in losses])
 
 
 def _refuse_identical_views(step: Step) -> None:
@@ -129,7 +158,3 @@ def _package_of(cls: type) -> str:
     if cls.__module__.startswith("_ssltk_local"):
         return getattr(sys.modules.get(cls.__module__), "__file__", "a plugin file")
     return cls.__module__.partition(".")[0]
-
-
-def _is_lazy(value: object) -> bool:
-    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)

@@ -26,19 +26,21 @@ from ssltk.encoders.export import export
 from ssltk.errors import Diverged, Interrupted, OptionError, UserError, under
 from ssltk.evaluation.scorer import Scorer
 from ssltk.hardware import distributed
+from ssltk.hardware.cores import share_cores
 from ssltk.hardware.precision import DTYPES
 from ssltk.layers import keeping_modes
 from ssltk.runs import RunFolder
-from ssltk.training import checkpoints, provenance, samples, summary, trackers
+from ssltk.seeds import derive
+from ssltk.training import checkpoints, memory, provenance, samples, summary, trackers
 from ssltk.training.assembly import assemble
 from ssltk.training.compilation import should_compile
 from ssltk.training.interrupts import Interrupts
 from ssltk.training.metrics import Metrics, Pace
 from ssltk.training.optimizers import build_optimizer
 from ssltk.training.rehearsal import rehearse
-from ssltk.training.replay import choose_recorder, wants_replay
+from ssltk.training.replay import can_replay, wants_replay
 from ssltk.training.request import LENGTH, Changes, Request, different_run
-from ssltk.training.trainer import Trainer
+from ssltk.training.trainer import Trainer, seed_globally
 
 Check = tuple[int, Callable[[], dict[str, float]]]
 """How many steps lie between its calls, and what gives more values for the log."""
@@ -83,9 +85,11 @@ class Run:
         self.largest_view = max(self.context.views.values())
         self.canvas = self.chosen.get("canvas") or feeds.choose_canvas(source, recipe.data, self.largest_view)
         self.method.place(self.device, DTYPES[precision])
+        if self.device.type != "cpu":  # A lazy layer draws its weights there.
+            seed_globally(derive(recipe.train.seed, "rehearsal"), self.device)
         replay = wants_replay(recipe.train, self.device)
         findings = rehearse(self.method, self.canvas, self.device, replay)
-        self.recorder = choose_recorder(recipe.train, findings.obstacles) if replay else None
+        self.replay = replay and can_replay(recipe.train, findings.obstacles)
         build_optimizer(self.objective, recipe.optimizer_name, recipe.optimizer)
         if findings.reads_labels and all(record.label is None and record.labels for record in source.first):
             raise OptionError("data.train", "this method needs one label an image, and these images have several.")
@@ -98,12 +102,17 @@ class Run:
         self._open_feed()
         self.batch_size = feeds.choose_batch_size(self.feed, recipe.train.batch_size)
         steps = feeds.choose_steps(self.feed, recipe.train, self.batch_size)
+        images, left = self.batch_size // self.accelerator.num_processes, steps - self.saved.get("step", 0)
+        sizes = memory.choose_micro_batches(self.method, recipe, images, self.canvas, self.device) if left > 0 else {}
+        compile = should_compile(recipe.train, self.method, self.device, left * images)
         distributed.on_main(partial(self._prepare_folder, steps))
-        images = (steps - self.saved.get("step", 0)) * self.batch_size // self.accelerator.num_processes
-        compile = should_compile(recipe.train, self.method, self.device, images)
-        self.trainer = Trainer(self.method, recipe, self.accelerator, steps, compile=compile, recorder=self.recorder)
+        self.trainer = Trainer(
+            self.method, recipe, self.accelerator, steps, compile=compile, replay=self.replay, micro_batches=sizes
+        )
         self.weight_limit = checkpoints.EXPLODED * max(checkpoints.largest_weight(self.objective), 1)
         summary.describe(self)
+        for share, size in sizes.items():
+            memory.announce(self.method, share, size, images)
         if self.saved:
             self.checkpoints.load(self.trainer.load_state_dict)
             console.say("resuming", f"from step {self.trainer.done:,}")
@@ -111,6 +120,7 @@ class Run:
             samples.prepare_terms(self.objective, self.feed.images, self.device)
         with trackers.tracking(recipe.train.trackers if main else (), self.folder, recipe.table()) as track:
             self.metrics = Metrics(self.folder.metrics if main else None, self.saved.get("metrics", {}), track)
+            tuning = torch.backends.cudnn.benchmark
             try:
                 torch.backends.cudnn.benchmark = True  # Only now, or it would also tune for the rehearsal's shapes.
                 self._loop(list(self._checks()))
@@ -119,7 +129,7 @@ class Run:
                     self.folder.record(diverged=True)
                 raise
             finally:
-                torch.backends.cudnn.benchmark = False
+                torch.backends.cudnn.benchmark = tuning
                 self.trainer.release()
                 self._record_skipped()
 
@@ -135,6 +145,8 @@ class Run:
                         if self.accelerator.num_processes == 1 and trainer.done:
                             self.save()
                         raise Interrupted(interrupts.signal)
+                    if not trainer.executor.compiled:  # Another number of threads would have it compiled anew.
+                        share_cores()
                     self.metrics.add(trainer.step(batch), trainer.done)
                     step, last = trainer.done, trainer.done == trainer.steps
                     if trainer.stopwatch and step == first + 1 and not last:

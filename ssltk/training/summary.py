@@ -55,9 +55,9 @@ def _setup(run: "Run") -> Iterator[str]:
     yield "1 thread" if threads == 1 else f"{threads} threads"
     if run.accelerator.num_processes > 1:
         yield f"{run.accelerator.num_processes} processes"
-    if run.trainer.compiled:
+    if run.trainer.executor.compiled:
         yield "compiled"
-    if run.trainer.replay:
+    if run.trainer.executor.replayed:
         yield "replayed"
 
 

@@ -3,7 +3,7 @@
 Randomness and rates are functions of the seed and the step.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -12,22 +12,22 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ssltk import console, patches
+from ssltk import patches
 from ssltk.contracts.batch import Batch, View
 from ssltk.contracts.step import Step
-from ssltk.contracts.views import Draws, on_device
-from ssltk.errors import OptionError, UserError
-from ssltk.hardware import distributed
+from ssltk.contracts.views import Draws
 from ssltk.layers import keeping_modes, spread
 from ssltk.recipe.resolved import Recipe
 from ssltk.seeds import derive
 from ssltk.training import optimizers
 from ssltk.training.assembly import Method
-from ssltk.training.compilation import compiled
+from ssltk.training.executor import Executor
+from ssltk.training.micro_batches import in_micro_batches
 from ssltk.training.objective import Outcome
-from ssltk.training.replay import Recorder, RecordingFailed, Replay
-from ssltk.training.resolution import reduced, share_at
+from ssltk.training.replay import Replay, Witness
+from ssltk.training.resolution import reduced
 from ssltk.training.schedule import Plateau, Schedule
+from ssltk.training.snapshot import Snapshot, global_generators
 from ssltk.training.stopwatch import Stopwatch
 
 
@@ -57,62 +57,72 @@ class Trainer:
         accelerator: Accelerator,
         steps: int,
         *,
-        compile: bool = False,
-        recorder: Recorder | None = None,
+        compile: bool | None = False,
+        replay: bool = False,
+        micro_batches: Mapping[float, int] | None = None,
     ) -> None:
-        self.views, self.objective, self.resolution = method.views, method.objective, method.resolution
-        self.accelerator, self.device = accelerator, accelerator.device
+        """`compile` and `micro_batches` are as `should_compile` and `choose_micro_batches` give them."""
+        self._method, self.views, self.objective = method, method.views, method.objective
+        self.accelerator, self.device, several = accelerator, accelerator.device, accelerator.num_processes > 1
         self.settings, self.clip_norm, self.steps, self.done = recipe.train, recipe.optimizer.clip_norm, steps, 0
-        if accelerator.num_processes > 1 and self.device.type == "cuda":
+        if several and self.device.type == "cuda" and recipe.train.sync_batch_norm:
             with keeping_modes(self.objective):
                 patches.synchronise_batch_norm(self.objective)
-        self.objective.generator = _shared_generator(self.device)
+        # A replay reads a new seed only from the GPU's global generator.
+        own_generator = several or self.device.type != "cuda"
+        self.objective.generator = torch.Generator(self.device) if own_generator else global_generators(self.device)[-1]
         optimizer = optimizers.build_optimizer(self.objective, recipe.optimizer_name, recipe.optimizer)
         pretrained = self.objective.encoder.pretrained
         self.schedule = Schedule(recipe.schedule_name, recipe.schedule, recipe.optimizer.lr, steps, pretrained)
         self.stopwatch = Stopwatch(self.device) if recipe.train.profile else None
         if self.stopwatch:
             self.objective.timed = self.stopwatch
-        self.model, self.optimizer = accelerator.prepare(self.objective, optimizer)
+        if several:
+            patches.broadcast_only_saved_buffers(self.objective)
+        self.model = accelerator.prepare_model(self.objective, evaluation_mode=not several)  # Which leaves out DDP.
+        self.optimizer = accelerator.prepare(optimizer)
 
-        self.replay = Replay(recorder, self.device, self.optimizer.zero_grad) if recorder else None
-        self.updates_inside = self.replay is None
-        if self.replay and accelerator.scaler is None:  # fp16's scaler reads whether to skip the update.
-            self.updates_inside = optimizers.make_recordable(optimizer, self.device)
-        self.compiled = compile
-        self._forward: Callable[..., Outcome] = compiled(self.model) if compile else self.model
-        # A CPU's views skip the images that an augmentation leaves alone, which compiled code cannot.
-        self._render: Callable[..., dict[str, View]] = method.render
-        if compile and self.device.type != "cpu":
-            self._render = compiled(method.render)
-        self._method = method
+        self.updates_inside = not replay or optimizers.make_recordable(optimizer, self.device)
+        self._has_updated = False
+        witness = Witness(self._snapshot, self._evidence, self.objective.dtype)
+        replayer = Replay(self.device, self.optimizer.zero_grad, witness) if replay else None
+        self.executor = Executor(method, self.model, recipe.train, steps, compile, replayer, micro_batches or {})
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """Train on one batch, and return what there is to log, which the next step may overwrite."""
-        with self.objective.timed("views"):
-            inputs = self.host_part(batch)
-        result = self._on_device(inputs, share_at(self.resolution, self.done, self.steps))
-        if not self.updates_inside:
-            self._update(result)
+        with self.executor.stepping(self.done, len(batch)):
+            result = None
+            while result is None:
+                with self.objective.timed("views"):
+                    inputs = self.host_part(batch)
+                result = self.executor.attempt(self.device_part, inputs, self.optimizer.zero_grad)
+            if not self.updates_inside:
+                self._update(result)
+        # fp16 skips updates until its scale is low enough, and a recording needs the state that the first one makes.
+        self._has_updated |= not self.optimizer.step_was_skipped
+        if not self._has_updated and self.executor.replay:
+            self.executor.replay.forget()
         self.done += 1
         return result.outcome.readings
 
     def host_part(self, batch: Batch) -> Inputs:
         seed = self.settings.seed
         assert self.objective.generator is not None
-        self.objective.generator.manual_seed(derive(seed, "shared", self.done))
-        _seed_globally(derive(seed, "step", self.done, self.accelerator.process_index), self.device)
+        seed_globally(derive(seed, "step", self.done, self.accelerator.process_index), self.device)
+        self.objective.generator.manual_seed(derive(seed, "shared", self.done))  # Last, as it may be the global one.
         draws = self._method.draw(batch, torch.Generator().manual_seed(derive(seed, "views", self.done)), self.device)
         self.lr = self.schedule.apply(self.optimizer, self.done)
         rates = torch.tensor([group["lr"] for group in self.optimizer.param_groups])
         progress = torch.tensor(self.done / self.steps)
         return Inputs(batch.pixels, batch.labels, batch.domains, batch.indices, draws, progress, rates)
 
-    def device_part(self, inputs: Inputs, share: float) -> Result:
-        """The same function whether it is called, compiled or recorded. `share` is that of the full resolution."""
+    def device_part(self, inputs: Inputs) -> Result:
+        """The same function whether it is called, compiled or recorded."""
+        executor = self.executor
         with self.objective.timed("views"):
-            views = reduced(self._render(inputs.pixels, inputs.draws), share)
-        outcome = self._forward(views, inputs.labels, inputs.domains, inputs.progress, inputs.indices)
+            views = reduced(executor.render(inputs.pixels, inputs.draws), executor.share)
+        with in_micro_batches(self.objective, executor.micro_batch, len(inputs.labels)):
+            outcome = executor.forward(views, inputs.labels, inputs.domains, inputs.progress, inputs.indices)
         if self.stopwatch:
             self.stopwatch.follow_backward(outcome.loss)
         with self.objective.timed("other"):
@@ -124,7 +134,7 @@ class Trainer:
             outcome.readings["spread"] = spread(features[0])
         result = Result(inputs, views | outcome.added_views, outcome._replace(loss=outcome.loss.detach()))
         if self.updates_inside:
-            if self.replay:  # A recording would keep a Python number for ever.
+            if executor.replay:  # A recording would keep a Python number for ever.
                 for group, rate in zip(self.optimizer.param_groups, inputs.rates, strict=True):
                     group["lr"] = rate
             self._update(result)
@@ -132,38 +142,30 @@ class Trainer:
 
     def _update(self, result: Result) -> None:
         inputs, views, outcome = result
-        with self.objective.timed("optimiser"):
-            if self.clip_norm:
-                self.accelerator.clip_grad_norm_(self.objective.parameters(), self.clip_norm)
-            self.optimizer.step()
-        cache = dict(outcome.cache)  # What after_step adds to it must not be there after the next replay.
-        step = Step(self.objective, views, inputs.labels, inputs.domains, inputs.progress, inputs.indices, cache)
-        self.objective.after_step(step, outcome.measures)
+        scaler = self.accelerator.scaler
+        with self.executor.changing_weights():
+            with self.objective.timed("optimiser"):
+                self.accelerator.unscale_gradients()
+                if self.clip_norm:
+                    torch.nn.utils.clip_grad_norm_(self.objective.parameters(), self.clip_norm)
+                if scaler and torch.cuda.is_current_stream_capturing():
+                    optimizers.step_unless_overflowed(self.optimizer.optimizer)
+                    scaler.update()
+                else:
+                    self.optimizer.step()
+            cache = dict(outcome.cache)  # What after_step adds to it must not be there after the next replay.
+            step = Step(self.objective, views, inputs.labels, inputs.domains, inputs.progress, inputs.indices, cache)
+            self.objective.after_step(step, outcome.measures)
 
-    def _on_device(self, inputs: Inputs, share: float) -> Result:
-        """Run the device part in the fastest way that works."""
-        while True:
-            try:
-                if self.replay:
-                    return self.replay(self.device_part, inputs, share)
-                self.optimizer.zero_grad()
-                return self.device_part(on_device(inputs, self.device), share)
-            except RecordingFailed as error:
-                self._give_up("replay", "recorded", error.__cause__ or error)
-                self.replay = None
-                self.schedule.apply(self.optimizer, self.done)
-            except Exception as error:  # A compiler fails in many ways. Any other fault comes again without it.
-                if not self.compiled or isinstance(error, UserError):
-                    raise
-                self._give_up("compile", "compiled", error)
-                self.compiled, self._forward, self._render = False, self.model, self._method.render
+    def _snapshot(self) -> Snapshot:
+        updating = self.optimizer.optimizer if self.updates_inside else None
+        return Snapshot(self.device, self.views, self.objective, updating, self.accelerator.scaler)
 
-    def _give_up(self, option: str, verb: str, error: BaseException) -> None:
-        first_line = str(error).strip().partition("\n")[0]
-        problem = f"the step cannot be {verb} ({type(error).__name__}: {first_line[:200]})"
-        if getattr(self.settings, option) is True:
-            raise OptionError(f"train.{option}", f'{problem}. Set it to "auto" or false.') from error
-        console.say("note", f"{problem}, so training goes on without that")
+    def _evidence(self, result: Result) -> dict[str, Tensor]:
+        """The loss comes first, but another batch may well have the same one, and not the same features."""
+        norms = torch.stack([x.grad.norm() for x in self.objective.parameters() if x.grad is not None])
+        gradient = {"gradient": norms.where(norms.isfinite().all(), 0)}
+        return result.outcome.readings | result.outcome.cache | gradient | dict(self.objective.named_buffers())
 
     def state_dict(self) -> dict[str, Any]:
         state = {"step": self.done, "plateau": asdict(self.schedule.plateau), "model": self.objective.state_dict()}
@@ -184,8 +186,8 @@ class Trainer:
 
     def release(self) -> None:
         """Free the recording and the gradients."""
-        self.replay = None
         self.optimizer.zero_grad()
+        self.executor.release()
 
     @contextmanager
     def inspecting(self, batches: Iterable[Batch]) -> Iterator[Iterator[Step]]:
@@ -194,18 +196,13 @@ class Trainer:
         self.objective.generator.manual_seed(0)
         generator, progress = torch.Generator().manual_seed(0), torch.ones((), device=self.device)
         there = (batch.to(self.device) for batch in batches)
-        with keeping_modes(self.objective), torch.no_grad():
+        split = in_micro_batches(self.objective, self.executor.micro_batches.get(1.0), self.executor.images)
+        with keeping_modes(self.objective), torch.no_grad(), split:
             self.objective.eval()
             yield (Step(self.objective, self.views(x, generator), x.labels, x.domains, progress) for x in there)
 
 
-def _shared_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda" and distributed.processes() == 1:  # A replay reads the new seed of this one alone.
-        return torch.cuda.default_generators[torch.cuda.current_device()]
-    return torch.Generator(device)
-
-
-def _seed_globally(seed: int, device: torch.device) -> None:
+def seed_globally(seed: int, device: torch.device) -> None:
     """For dropout, and for whatever a plugin draws."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":

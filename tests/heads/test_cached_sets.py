@@ -7,10 +7,8 @@ import torch
 
 from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.hardware import distributed
-from ssltk.hardware.devices import as_on_a_gpu
-from ssltk.testing.emulation import EmulatedRecorder
 from ssltk.testing.processes import in_two_processes
-from ssltk.testing.trial import IMAGES, SIZE, TinyEncoder, Trial, narrow_head, registry_with
+from ssltk.testing.trial import CPU, IMAGES, SIZE, TinyEncoder, Trial, narrow_head, registry_with
 
 REGISTRY = registry_with("encoder", TinyEncoder)
 MULTI_CROP = {"each": {"local": {"size": 16, "count": 2}}}
@@ -21,17 +19,17 @@ TRIALS = [
 ]
 
 
-def losses(new_recorder=lambda: None):
+def losses(device=CPU):
     """Of seven steps of each trial, on a set of 24 images."""
     images, found = replace(synthetic_batch(24, SIZE, 2, 3), indices=torch.arange(24)), []
     own = distributed.own_rows(IMAGES // distributed.processes())
     for trial in TRIALS:
-        with trial.trainer(new_recorder(), steps=7) as trainer:
+        with replace(trial, device=device).trainer(steps=7, replay=device != CPU) as trainer:
             for term in trainer.objective.terms:
-                term.criterion.prepare([images])
+                term.criterion.prepare(images.take(rows).to(device) for rows in torch.arange(24).split(10))
             for step in range(7):
                 rows = (torch.arange(IMAGES) + step * IMAGES) % 24
-                found.append(trainer.step(images.take(rows[own]))["loss"].item())
+                found.append(trainer.step(images.take(rows[own]).to(device))["loss"].item())
     return torch.tensor(found)
 
 
@@ -40,9 +38,9 @@ def plain():
     return losses()
 
 
-def test_replayed_steps_give_the_losses_of_plain_ones(plain):
-    with as_on_a_gpu():
-        torch.testing.assert_close(losses(EmulatedRecorder), plain, atol=1e-3, rtol=0)
+def test_replayed_steps_give_the_losses_of_plain_ones(plain, card):
+    torch.testing.assert_close(losses(torch.device("cuda")), plain, atol=1e-3, rtol=0)
+    assert card.replays == 6 * len(TRIALS)
 
 
 def test_two_processes_give_the_losses_of_one(plain):

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 from collection import metrics_of
@@ -9,7 +7,7 @@ from ssltk.hardware import precision
 from ssltk.heads.simsiam import SimSiam
 from ssltk.recipe import settings
 from ssltk.testing.trial import Trial, advance, registry_with
-from ssltk.training import accelerator, optimizers
+from ssltk.training import accelerator
 from ssltk.training.schedule import Plateau, Schedule
 
 
@@ -74,9 +72,7 @@ def test_gradients_are_clipped():
 
 
 def test_muon_avoids_bf16_on_a_cpu_that_lacks_it(monkeypatch):
-    muon = sys.modules["timm.optim.muon"]
-    monkeypatch.setattr(muon, "zeropower_via_newtonschulz", muon.zeropower_via_newtonschulz)
-    monkeypatch.setattr(optimizers, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr("ssltk.hardware.precision.cpu_has_bf16", lambda: False)
     kinds, addmm = set(), torch.addmm
     monkeypatch.setattr(torch, "addmm", lambda *x, **options: (kinds.add(x[0].dtype), addmm(*x, **options))[1])
     with trial(name="muon").trainer() as trainer:

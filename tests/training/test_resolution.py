@@ -1,10 +1,11 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssltk import UserError
+from ssltk import UserError, View
 from ssltk.training.objective import Objective
-from ssltk.training.resolution import share_at
+from ssltk.training.resolution import reduced, share_at
 
 VIT = ["encoder.model=test_vit", "encoder.args={patch_size = 4}"]
 
@@ -42,3 +43,10 @@ def test_a_resolution_that_cannot_work_is_refused_before_training(train, tmp_pat
     with pytest.raises(UserError, match=message):
         train(*overrides)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("keep", "fewer"), [(None, None), (12, 3)])
+def test_a_smaller_view_hides_the_same_places(keep, fewer):
+    top_right = torch.tensor([[0, 0, 1, 1], [0, 0, 1, 1], [0, 0, 0, 0], [0, 0, 0, 0]]).bool().view(1, 16)
+    view = reduced({"x1": View(torch.rand(1, 3, 16, 16), mask=top_right, keep=keep)}, 0.5)["x1"]
+    assert (view.mask.tolist(), view.keep) == ([[False, True, False, False]], fewer)
