@@ -100,7 +100,7 @@ def test_a_run_splits_its_steps_to_fit_half_the_memory(train, capsys):
         train(*options)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "images at a time" in capsys.readouterr().out
+    assert "at a time" in capsys.readouterr().out
     assert losses("run") == pytest.approx(losses("whole"), rel=0.01)
 
 

@@ -62,7 +62,8 @@ def smaller_sizes(images: int) -> list[int]:
 
 def announce(method: Method, share: float, size: int, images: int) -> None:
     at = f" at {reduced_side(method.context.size, share)} px" if len(set(method.resolution)) > 1 else ""
-    text = f"the encoder takes {size} of a batch's {images} images at a time{at}, in steps that are not replayed"
+    part = f"{size} of a batch's {images} images" if size < images else "one pass over the batch"
+    text = f"the encoder keeps {part} at a time{at}, in steps that are not replayed"
     if size < images and has_batch_statistics(method.objective.encoder):
         text += ". Its BatchNorm uses each micro-batch's statistics"
     console.say("memory", text)

@@ -30,14 +30,15 @@ class Snapshot:
         """Also what Python holds: numbers, and which tensor each name refers to."""
         self.restore_values()
         for container, items in self._containers.values():
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(items)
+            if _identities(container) != _identities(items):  # Some libraries' tables refuse any change.
+                container.clear()
+                (container.extend if isinstance(container, list | deque) else container.update)(items)
 
     def _note(self, value: Any) -> None:
         if id(value) in self._tensors or id(value) in self._containers or isinstance(value, Frozen):
             return
         if isinstance(value, Tensor):
-            if not nn.parameter.is_lazy(value) and value.layout == torch.strided and 0 not in value.stride():
+            if _can_be_written(value):
                 self._tensors[id(value)] = value, value.detach().to("cpu", copy=True)
         elif isinstance(value, nn.Module | torch.optim.Optimizer | torch.amp.GradScaler):
             self._note(vars(value))
@@ -46,6 +47,16 @@ class Snapshot:
                 self._containers[id(value)] = value, dict(value) if isinstance(value, dict) else list(value)
             for item in value.values() if isinstance(value, dict) else value:
                 self._note(item)
+
+
+def _can_be_written(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.is_inference() or tensor.is_meta:
+        return False
+    return tensor.layout == torch.strided and 0 not in tensor.stride()
+
+
+def _identities(container: Any) -> list[int]:
+    return [id(item) for item in ([*container, *container.values()] if isinstance(container, dict) else container)]
 
 
 def global_generators(device: torch.device) -> list[torch.Generator]:

@@ -73,6 +73,6 @@ def test_a_run_is_replayed_from_a_stream_with_drop_path_and_frees_its_graph_befo
     options = ["train.steps=5", "encoder.args.drop_path_rate=0.3", "data.cache=false", "data.workers=0"]
     options += ["views.augmentations={crop = {}}"]
     train(*options, "train.replay=false", "output=plain")
-    train(*options, "evaluation.every=4")
+    train(*options, "evaluation.every=4", "evaluation.report=true")
     assert (card.recordings, card.replays, graphs) == (1, 4, [0, 0])
     assert [x["loss"] for x in metrics_of("run")] == pytest.approx([x["loss"] for x in metrics_of("plain")], rel=1e-3)

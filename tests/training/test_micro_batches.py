@@ -78,9 +78,11 @@ class Noisy(TinyEncoder):
         self.stages[0].extend([nn.BatchNorm2d(8), nn.Dropout()])
 
 
-def test_batch_norm_and_dropout_act_as_on_each_micro_batch_alone_with_all_of_an_images_views():
-    objective = Trial(registry_with("encoder", Noisy), {"encoder": {"name": SUBJECT}}).rehearsed().objective
-    split, by_hand, pixels = objective.encoder, copy.deepcopy(objective.encoder), torch.rand(2, 6, 3, 8, 8)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_batch_norm_and_dropout_act_as_on_each_micro_batch_alone_with_all_of_an_images_views(card, device):
+    objective = Trial(registry_with("encoder", Noisy), {"encoder": {"name": SUBJECT}}).rehearsed().objective.to(device)
+    split, by_hand = objective.encoder, copy.deepcopy(objective.encoder)
+    pixels = torch.rand(2, 6, 3, 8, 8, device=device)
     torch.manual_seed(0)
     with in_micro_batches(objective, 3, 6):
         split(pixels.flatten(0, 1))["features"].square().sum().backward()
