@@ -58,7 +58,7 @@ def scores(finished, images, tmp_path_factory):
     tables = [f"data.train={table}", *(f"evaluators.{name}={{}}" for name in EVALUATORS)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SSLTK_CACHE", str(tmp_path_factory.mktemp("cache")))
-        return on_both(lambda: ssltk.evaluate(finished, tables), tmp_path_factory.mktemp("cache"), patch)
+        return on_both(lambda: ssltk.evaluate(finished / "encoder", tables), tmp_path_factory.mktemp("cache"), patch)
 
 
 @pytest.mark.parametrize("name", EVALUATORS)
