@@ -1,4 +1,4 @@
-"""`ssltk.embed`, loading the model included, and its ONNX export, against bare decoding and the bare forward pass."""
+"""`embed` and `predict`, loading the model included, and the ONNX export, against timm's bare forward pass."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import io
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,10 +16,10 @@ from PIL import Image
 
 import ssltk
 from measuring import alternate, table
-from ssltk.commands.opening import load_model, read_settings
+from ssltk.commands.settings import Settings
 from ssltk.data.sources import open_source
 from ssltk.data.unreadable import Skipped
-from ssltk.encoders.framing import frame
+from ssltk.hardware.precision import DTYPES, autocast, choose_precision
 
 BATCH = 8
 
@@ -34,8 +35,8 @@ def main() -> None:
     os.environ.update(SSLTK_CACHE_GB="0", ORT_DISABLE_TELEMETRY="1")
     records = list(islice(open_source(arguments.images, "flat").records(), arguments.count))
     paths = [record.content for record in records]
-    model = load_model(arguments.model, read_settings(arguments.model, ()), None)
-    framed = [pixels for _, pixels in frame(records, model.encoder, model.context.size, model.bands, Skipped())]
+    model = Settings(arguments.model).load(None)
+    framed = [image.pixels for image in model.frame(records, Skipped())]
     batches = (torch.stack(framed) / 255).split(BATCH)
     results = {}
 
@@ -44,9 +45,13 @@ def main() -> None:
             list(pool.map(lambda path: Image.open(path).convert("RGB").size, paths))
 
     @torch.inference_mode()
-    def forward() -> None:
-        for pixels in batches:
-            model.encoder.model(pixels.to(model.device, memory_format=torch.channels_last)).cpu()
+    def forward(precision: str) -> None:
+        with autocast(model.device, DTYPES[precision]):
+            for pixels in batches:
+                model.encoder.model(pixels.to(model.device, memory_format=torch.channels_last)).cpu()
+
+    def predict() -> None:
+        ssltk.predict(arguments.model, (paths[:40], np.arange(40) % 10), paths)
 
     def embed() -> None:
         results["embed"] = ssltk.embed(arguments.model, paths).features
@@ -54,7 +59,9 @@ def main() -> None:
     def through_onnx() -> None:
         results["onnx"] = np.concatenate([session.run(None, {"pixels": pixels.numpy()})[0] for pixels in batches])
 
-    jobs = {"bare decoding": decoding, "bare forward": forward, "embed": embed}
+    best = choose_precision("auto", model.device.type)
+    jobs = {"bare decoding": decoding, "embed": embed, "predict": predict}
+    jobs |= {f"timm in {precision}": partial(forward, precision) for precision in ("fp32", best)}
     with contextlib.redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory() as scratch:
         if arguments.onnx:
             import onnxruntime
@@ -64,9 +71,9 @@ def main() -> None:
             session = onnxruntime.InferenceSession(ssltk.export(arguments.model, Path(scratch, "model.onnx")), options)
             jobs["onnxruntime's forward"] = through_onnx
         seconds = alternate(jobs, arguments.rounds, 0)
-    slower = max(seconds["bare decoding"], seconds["bare forward"])
-    rows = [[name, f"{len(paths) / value:.1f}", f"{slower / value:.2f}"] for name, value in seconds.items()]
-    print(table([f"{len(paths):,} images", "images a second", "against the slower bare one"], rows))
+    bare = [seconds["timm in fp32"], seconds[f"timm in {best}"]]
+    rows = [[name, f"{len(paths) / x:.1f}", *(f"{other / x:.2f}" for other in bare)] for name, x in seconds.items()]
+    print(table([f"{len(paths):,} images", "images a second", "against timm in fp32", f"in {best}"], rows))
     if arguments.onnx:
         print(f"ONNX's features differ from embed's by at most {np.abs(results['onnx'] - results['embed']).max():.1e}")
 

@@ -10,16 +10,14 @@ import torch
 
 from measuring import processor, table, use_cores
 from ssltk import Context, Features
-from ssltk.data.bands import RGB
 from ssltk.data.sources import open_source
-from ssltk.data.unreadable import Skipped
-from ssltk.encoders.framing import frame
-from ssltk.encoders.loading import load_encoder
-from ssltk.evaluation.extraction import Tap, extract
 from ssltk.evaluation.splits import describe
 from ssltk.evaluators.knn import Knn
 from ssltk.evaluators.linear import Linear
 from ssltk.evaluators.svm import Svm
+from ssltk.inference.card import load_encoder
+from ssltk.inference.features import features_of as table_of
+from ssltk.inference.model import Model
 
 COSTS = (1e-3, 1e-2, 1e-1, 1.0)
 
@@ -41,8 +39,8 @@ def tuned_logistic_regression(train: Features, val: Features) -> float:
 
 def features_of(images: str, size: int, limit: int = 50_000) -> Features:
     encoder, source = load_encoder("resnet18.a1_in1k", size), open_source(images)
-    found = extract([encoder], frame(source.sample(limit), encoder, size, RGB, Skipped()))
-    return replace(describe(found.records, source.classes, ()), vectors=found.plain(Tap()))
+    found = table_of(Model(encoder), source.sample(limit))
+    return replace(describe(found.records, source.classes, ()), vectors=found.vectors)
 
 
 def linear(arguments: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ssltk.commands.embed import embed as embed
+    from ssltk.commands.embed import load as load
     from ssltk.commands.eval import evaluate as evaluate
     from ssltk.commands.export import export as export
     from ssltk.commands.neighbours import neighbours as neighbours
@@ -46,7 +47,7 @@ _MODULES = {
     "contracts.views": ["Augmentation", "ViewGenerator"],
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
-    "commands.embed": ["embed"],
+    "commands.embed": ["embed", "load"],
     "commands.export": ["export"],
     "commands.neighbours": ["neighbours"],
     "commands.predict": ["predict"],

@@ -1,5 +1,6 @@
 """What a command prints. All of it goes to stdout, because the launcher turns stderr into a pipe."""
 
+import logging
 import os
 import re
 import sys
@@ -39,6 +40,18 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
     with Progress(*columns, TimeRemainingColumn(), console=Console(), transient=True, refresh_per_second=2) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda count, detail="": bar.update(task, advance=count, description=detail or None)
+
+
+@contextmanager
+def quiet(library: str) -> Iterator[None]:
+    """Keep a library's warnings out of the log for a while."""
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 class _PlainLines:

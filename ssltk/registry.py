@@ -19,7 +19,6 @@ from ssltk.contracts.evaluator import Evaluator
 from ssltk.contracts.terms import Constraint, Head
 from ssltk.contracts.views import Augmentation, ViewGenerator
 from ssltk.errors import OptionError, UserError, unknown
-from ssltk.recipe import objects
 
 KINDS: dict[str, type] = {
     "augmentation": Augmentation,
@@ -103,8 +102,6 @@ class Registry:
         if not found:
             elsewhere = [entry.kind.replace("_", " ") for entry in self.entries if entry.name == name]
             hints = [f"'{name}' is one of the {other}s." for other in elsewhere] + self.faults
-            if name.startswith(objects.PREFIX):
-                hints.append("It was given as a class in Python. Give it again, in the overrides.")
             raise UserError("\n".join([unknown(what, name, self.names(kind)), *hints]))
         return found[0].cls
 

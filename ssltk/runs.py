@@ -9,13 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
 
 from ssltk import files, urls
 from ssltk.errors import UserError
 from ssltk.recipe.merge import Table
-from ssltk.recipe.reader import MergedRecipe, read_recipe, shown
+from ssltk.recipe.model_folders import LOCAL
+from ssltk.recipe.reader import MergedRecipe, parse_file, read_recipe, shown
 
 FORMAT = 2
 LOCK_WAIT_SECONDS = 6  # The workers of a killed run take up to five seconds to notice, and hold its lock till then.
@@ -62,6 +64,15 @@ class RunFolder:
 
     def record(self, **entries: Any) -> None:
         files.write_json(self.provenance, self.read_provenance() | {"format": FORMAT, **entries})
+
+    def as_written(self) -> Table:
+        """Its recipe, in the format of the release that last trained in it."""
+        return parse_file(self.recipe)
+
+    def remember_labelled(self, digests: np.ndarray) -> None:
+        """The images whose labels its encoder has trained on, which can never be scored."""
+        with files.replacing(self.labelled) as draft, draft.open("wb") as stream:
+            np.save(stream, np.unique(digests))
 
     def stored(self) -> MergedRecipe:
         """Its recipe, in today's format. What has moved along with the folder is found where it is now."""
@@ -110,7 +121,7 @@ def without_secrets(value: Any) -> Any:
 
 def _relocated(table: Table, old_folder: str, new_folder: str) -> Table:
     def found(text: str) -> str:
-        prefix = "local-dir:" if text.startswith("local-dir:") else ""
+        prefix = LOCAL if text.startswith(LOCAL) else ""
         path = text.removeprefix(prefix)
         if not os.path.isabs(path) or _is_there(path) or Path(path).anchor != Path(old_folder).anchor:
             return text

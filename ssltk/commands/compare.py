@@ -8,15 +8,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from ssltk import console, files, urls
-from ssltk.errors import UserError
+from ssltk import console, urls
+from ssltk.commands.outputs import Output
 from ssltk.evaluation.results import SHARES, numbers_of, score_tables
 from ssltk.recipe.differences import significant
 from ssltk.report import plots
 from ssltk.report.html import render
 from ssltk.runs import RunFolder, read_metrics
-
-MARKS = ("<title>Comparison · ssltk</title>", "Runs that differ only in their seed")
 
 
 @dataclass(frozen=True)
@@ -69,9 +67,7 @@ def mean_and_spread(values: Sequence[float], metric: str = "top1") -> str:
 
 
 def compare(runs: Sequence[Path], page: Path) -> None:
-    if page.suffix != ".html":
-        raise UserError(f"--page {page} must end in .html.")
-    files.check_writable(page, _is_a_comparison)
+    output = Output.checked(page, ".html", "compare")
     groups = _grouped([RunFolder(path) for path in dict.fromkeys(path.resolve() for path in runs)])
     names = [group.name for group in groups]
     scores = {
@@ -91,10 +87,8 @@ def compare(runs: Sequence[Path], page: Path) -> None:
         console.say("note", note)
     losses = [[line for line in read_metrics(group.folders[0].metrics) if "loss" in line] for group in groups]
     series = [([line["step"] for line in lines], [line["loss"] for line in lines]) for lines in losses]
-    render(
+    text = render(
         "comparison.html",
-        page,
-        _is_a_comparison,
         title="Comparison",
         names=names,
         notes=notes,
@@ -103,6 +97,7 @@ def compare(runs: Sequence[Path], page: Path) -> None:
         curve=plots.curves(series, (6.0, 2.6)) if all(losses) else None,
         legend=[(name, plots.colour(index)) for index, name in enumerate(names)],
     )
+    output.write_text(text)
     console.say("page", str(page))
 
 
@@ -157,11 +152,3 @@ def _print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _is_a_comparison(page: Path) -> bool:
-    if not page.is_file():
-        return False
-    with page.open(encoding="utf-8", errors="replace") as stream:
-        opening = stream.read(10_000)
-    return all(mark in opening for mark in MARKS)

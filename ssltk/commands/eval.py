@@ -1,21 +1,26 @@
 """`ssltk eval`: score an encoder that exists already."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ssltk import console, files
-from ssltk.commands.opening import ModelName, load_model, read_settings
+from ssltk import console
+from ssltk.commands.outputs import Output
+from ssltk.commands.settings import Settings
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import OptionError
 from ssltk.evaluation.results import announce
 from ssltk.evaluation.scorer import Scorer
 from ssltk.evaluation.sets import open_sets
+from ssltk.hardware.cores import using_cores
+from ssltk.inference.card import ModelName
 from ssltk.recipe.merge import Table, leaves, merge
-from ssltk.recipe.reader import Overrides, parse_overrides, shown
+from ssltk.recipe.reader import Overrides, shown
+from ssltk.recipe.resolved import ScoringRecipe
 from ssltk.runs import RunFolder
+
+USUAL_EVALUATORS: Table = {"knn": {}, "linear": {}, "rankme": {}}
 
 
 def evaluate(model: ModelName, overrides: Overrides = ()) -> dict[str, Any]:
@@ -24,24 +29,41 @@ def evaluate(model: ModelName, overrides: Overrides = ()) -> dict[str, Any]:
     A run is scored as its recipe says unless `overrides` say otherwise, and its folder is left as it is. With
     "output=DIR" the scores also go to DIR/results.json.
     """
-    recipe = read_settings(model, _replacing_stored_sets(parse_overrides(overrides)), with_evaluators=True)
-    run = RunFolder(Path(model)) if isinstance(model, str | os.PathLike) else None
-    with recipe.merged.locating():
-        file = _results_file(Path(recipe.output)) if recipe.output else None
+    settings = Settings(model, overrides)
+    inherited = replace(settings.inherited, table=settings.inherited.table | _stored_scoring(settings))
+    merged = inherited.changed(_replacing_stored_sets(settings.changes), None)
+    with merged.locating(), using_cores(settings.train.threads):
+        recipe = ScoringRecipe(merged, settings.registry)
+        output = _results_file(Path(recipe.output)) if recipe.output else None
         sets, skipped = open_sets(recipe), Skipped(recipe.data.max_skipped)
-    opened = load_model(model, recipe, sets[0])
-    with recipe.merged.locating():
-        scorer = Scorer(recipe, replace(opened.context, inventory=sets[0]), None, skipped, opened.bands, sets=sets)
-        results = scorer.score_model(opened.encoder, model, run if run and run.finished else None)
+        loaded = settings.load(settings.bands_for(sets[0]))
+        scorer = Scorer(recipe, replace(loaded.context, inventory=sets[0]), None, skipped, loaded.bands, sets=sets)
+        results = scorer.score_model(loaded.encoder, settings.card, settings.layers)
     scorer.describe()
     announce(results)
     if skipped.reasons:
         console.say("skipped", skipped.summary())
-    if file:
-        with files.replacing(file, _is_evals_own) as draft:
-            draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-        console.say("results", shown(file))
+    if output:
+        output.write_text(json.dumps(results, indent=2) + "\n")
+        console.say("results", shown(output.path))
     return results
+
+
+def _stored_scoring(settings: Settings) -> Table:
+    """A run's own evaluators, sets and precision."""
+    run = settings.card.named_run
+    if not run:
+        return {"evaluators": USUAL_EVALUATORS}
+    stored = run.stored().table
+    evaluators = {}
+    for key, evaluator in stored["evaluators"].items():
+        if evaluator["name"] in settings.registry.names("evaluator"):
+            evaluators[key] = evaluator
+        else:
+            hint = f"Give the file that defines it, as plugins={(stored.get('plugins') or ['FILE.py'])[0]}"
+            console.say("note", f"the run's evaluator '{key}' is not installed, and is left out. {hint}")
+    precision = "fp32" if stored["train"].get("precision") == "fp32" else "auto"  # This device may lack its bf16.
+    return {"evaluation": stored["evaluation"], "evaluators": evaluators, "train": {"precision": precision}}
 
 
 def _replacing_stored_sets(changes: Table) -> Table:
@@ -56,21 +78,9 @@ def _replacing_stored_sets(changes: Table) -> Table:
     return changes
 
 
-def _results_file(output: Path) -> Path:
+def _results_file(output: Path) -> Output:
     file = output if output.suffix == ".json" else output / "results.json"
     run = RunFolder(file.parent)
     if run.results == file and run.recipe.exists():
         raise OptionError("output", f"{shown(output)} belongs to a run, whose results would be lost. Name another.")
-    files.check_writable(file, _is_evals_own)
-    return file
-
-
-def _is_evals_own(file: Path) -> bool:
-    """A run's results, even a copy of them, also have "run"."""
-    try:
-        content = json.loads(file.read_bytes()) if file.is_file() else None
-    except (OSError, ValueError):
-        return False
-    if not isinstance(content, dict) or "run" in content or "format" not in content:
-        return False
-    return isinstance(content.get("verdict"), dict) and {"summary", "collapsed"} <= content["verdict"].keys()
+    return Output.checked(file, ".json", "eval")

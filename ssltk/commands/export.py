@@ -16,16 +16,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssltk import console, files
-from ssltk.commands.domains import less_nearest_mean, stored_means
-from ssltk.commands.features import Embedder
+from ssltk import console
+from ssltk.commands.embedder import Embedder, embedding
 from ssltk.commands.labelled import Learned, check_labels, learn
-from ssltk.commands.opening import Model, ModelName, load_model, open_images, read_settings
-from ssltk.commands.outputs import checked_output
+from ssltk.commands.outputs import Output
+from ssltk.commands.settings import Settings
 from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.data.sources import Source
 from ssltk.errors import OptionError, UserError, unknown
-from ssltk.evaluation.alignment import Means
-from ssltk.evaluation.extraction import Tap
+from ssltk.inference.card import ModelName
+from ssltk.inference.domains import Means, less_nearest_mean
+from ssltk.inference.forward import Tap
+from ssltk.inference.model import Model
 from ssltk.recipe.reader import Overrides
 
 PRODUCER, OPSET, TOLERANCE = "ssltk", 18, 1e-3
@@ -67,39 +69,39 @@ def export(
     """
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"export needs {', '.join(missing)}. In ssltk's clone, run: pip install '.[onnx]'")
-    file = checked_output(out, ".onnx", _is_export)
-    recipe = read_settings(model, overrides)
-    examples = None if labelled is None else open_images(model, recipe, labelled, labelled=True)
+    output = Output.checked(out, ".onnx", "export")
+    settings = Settings(model, overrides, precision="fp32")
+    examples = None if labelled is None else settings.open(labelled, labelled=True)
     if examples:
         check_labels(examples)
-    loaded = load_model(model, recipe, examples)
-    loaded.context.layer_shape(layer)
-    weight_bytes = sum(tensor.nbytes for tensor in loaded.encoder.state_dict().values())
+    with embedding(settings, examples, Tap(layer)) as embedder:
+        _export(embedder, examples, domain, output)
+    return output.path
+
+
+def _export(embedder: Embedder, examples: Source | None, domain: str | None, output: Output) -> None:
+    model = embedder.model
+    weight_bytes = sum(tensor.nbytes for tensor in model.encoder.state_dict().values())
     if weight_bytes > MOST_BYTES:
         raise UserError(f"the model has {weight_bytes / 1e9:.1f} GB of weights, and an ONNX file holds 2. {_INSTEAD}")
-    learned = None
-    if examples:
-        with Embedder(loaded, layer) as embedder:
-            learned = learn(embedder, examples)
-
-    means = _means_to_subtract(loaded, learned.means if learned else stored_means(loaded, layer), domain)
-    deployed = Deployed(loaded.encoder.cpu(), Tap(layer), means, learned.classifier if learned else None).eval()
-    size, channels = loaded.context.size, loaded.context.channels
+    learned = learn(embedder, examples) if examples else None
+    means = _means_to_subtract(embedder.settings, learned.means if learned else embedder.stored_means, domain)
+    deployed = Deployed(model.encoder.cpu(), embedder.tap, means, learned.classifier if learned else None).eval()
+    size, channels = model.encoder.size, model.channels
     pixels = synthetic_batch(6, size, 0, channels=channels).pixels / 255
-    content = _converted(deployed, pixels[:2], _metadata(loaded, learned))
+    content = _converted(deployed, pixels[:2], _metadata(model, learned))
     difference = _compare(content, deployed, [pixels[2:3], pixels[3:]])
-    with files.replacing(file, _is_export) as draft:
+    with output.writing() as draft:
         draft.write_bytes(content)
 
     console.say("checked", f"onnxruntime gives the model's outputs, to within {difference:.0e}")
     outputs = "features" + (f" and probabilities of {len(learned.classes):,} classes" if learned else "")
-    console.say("wrote", f"{file}: from pixels [batch, {channels}, {size}, {size}], 0 to 1, to {outputs}")
-    return file
+    console.say("wrote", f"{output.path}: from pixels [batch, {channels}, {size}, {size}], 0 to 1, to {outputs}")
 
 
-def _means_to_subtract(model: Model, means: Means, domain: str | None) -> Tensor | None:
+def _means_to_subtract(settings: Settings, means: Means, domain: str | None) -> Tensor | None:
     if not means:
-        if model.recipe.data.align_domains:
+        if settings.data.align_domains:
             problem = "the model has no means stored for this layer. Give labelled images with domains."
             raise OptionError("data.align_domains", problem)
         if domain is not None:
@@ -118,7 +120,7 @@ def _metadata(model: Model, learned: Learned | None) -> dict[str, str]:
     """What a caller needs to prepare images and to read the answer. Each value is JSON."""
     encoder = model.encoder
     framing = {"crop_pct": encoder.crop_pct, "crop_mode": encoder.crop_mode, "interpolation": encoder.interpolation}
-    entries: dict[str, Any] = {"framing": {"size": model.context.size, **framing}}
+    entries: dict[str, Any] = {"framing": {"size": encoder.size, **framing}}
     if model.bands.ranges:
         entries["bands"] = model.bands.as_json()
     if learned:
@@ -179,12 +181,6 @@ def _compare(content: bytes, deployed: Deployed, batches: list[Tensor]) -> float
                 raise UserError(f"{problem} It may draw random numbers, or keep state. {_INSTEAD}")
             largest = max(largest, difference)
     return largest
-
-
-def _is_export(file: Path) -> bool:
-    """A model's first two fields are the format's version and the producer's name."""
-    with file.open("rb") as stream:
-        return stream.read(16)[2:].startswith(bytes([0x12, len(PRODUCER)]) + PRODUCER.encode())
 
 
 def _reason(error: BaseException) -> str:

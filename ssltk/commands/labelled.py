@@ -1,24 +1,23 @@
 """Fit a classifier on a source's labelled images, and say what to expect of it. `predict` and `export` share this."""
 
-import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from scipy.stats import binomtest
 from torch import Tensor
 
 from ssltk import console
-from ssltk.commands.classifier import Classifier, Fitted, fit_calibrated
-from ssltk.commands.domains import align, stored_means
-from ssltk.commands.features import Embedded, Embedder
+from ssltk.commands.embedder import Embedder, check_finite
 from ssltk.data.records import Record, in_order
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
-from ssltk.evaluation import trained_labels
-from ssltk.evaluation.alignment import Means
-from ssltk.evaluation.extraction import as_digests
+from ssltk.inference.domains import Means
+from ssltk.inference.features import FeatureTable
+from ssltk.inference.neighbours import among, originals
+from ssltk.tasks.classifier import Classifier, Fitted, fit_calibrated
 
 ODDS_TO_DOUBT = 2
 
@@ -37,7 +36,7 @@ class Doubt(NamedTuple):
 class Learned:
     classifier: Classifier
     classes: tuple[str, ...]
-    images: Embedded
+    images: FeatureTable
     means: Means
     """The domains' means, if the features were aligned."""
     accuracy: float | None
@@ -58,22 +57,13 @@ def learn(embedder: Embedder, source: Source) -> Learned:
     classes = in_order(set(names))
     _check_classes(classes, source.name)
     check_finite(found)
-    means = align(embedder.model, found, stored_means(embedder.model, embedder.tap.layer))
+    found, means = embedder.align(found, embedder.stored_means)
     indices = {name: index for index, name in enumerate(classes)}
     labels = torch.tensor([indices[name] for name in names])
-    unseen = torch.from_numpy(~np.isin(as_digests(found.digests), trained_labels.of_models([embedder.model.name])))
-    # Copies of a file get one vector, even where a GPU's rounding or their domains' means would tell them apart.
-    row_of = {digest: row for row, digest in enumerate(found.digests)}
-    fitted = fit_calibrated(found.vectors[[row_of[digest] for digest in found.digests]], labels, len(classes), unseen)
+    unseen = torch.from_numpy(~among(embedder.settings.card.trained_labels, found))
+    fitted = fit_calibrated(found.vectors, labels, len(classes), torch.from_numpy(originals(found)), unseen)
     accuracy = _say_accuracy(fitted, labels, classes, unseen)
     return Learned(fitted.classifier, classes, found, means, accuracy, _doubts(fitted, labels, classes, found.records))
-
-
-def check_finite(found: Embedded) -> None:
-    broken = found.vectors.sum(1).isfinite().logical_not().nonzero()
-    if len(broken):
-        example = found.records[int(broken[0])].name
-        raise UserError(f"the model gives NaN or infinite features, as for {example}. Use another model.")
 
 
 def _check_classes(classes: tuple[str, ...], source: str) -> None:
@@ -108,7 +98,8 @@ def _say_accuracy(fitted: Fitted, labels: Tensor, classes: tuple[str, ...], unse
         console.say("note", f"the encoder trained on {seen:,} of the labels, so the accuracy is that on the others")
     scored &= unseen
     right = (fitted.held_out.argmax(1) == labels)[scored].double()
-    accuracy, (low, high) = float(right.mean()), _wilson_interval(float(right.mean()), len(right))
+    accuracy = float(right.mean())
+    low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
     text = f"expect {accuracy:.1%} (95% interval {low:.0%} to {high:.0%}), by cross-validation on {len(right):,} labels"
     console.say("accuracy", text)
 
@@ -123,13 +114,7 @@ def _say_accuracy(fitted: Fitted, labels: Tensor, classes: tuple[str, ...], unse
     return accuracy
 
 
-def _wilson_interval(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
-    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
-    half = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
-    return max(centre - half, 0), centre + half
-
-
-def _doubts(fitted: Fitted, labels: Tensor, classes: tuple[str, ...], records: list[Record]) -> list[Doubt]:
+def _doubts(fitted: Fitted, labels: Tensor, classes: tuple[str, ...], records: Sequence[Record]) -> list[Doubt]:
     confidences, guesses = fitted.held_out.max(1)
     odds = confidences / fitted.held_out.gather(1, labels[:, None])[:, 0].clamp(min=1e-30)
     [rows] = (fitted.judged & (odds >= ODDS_TO_DOUBT)).nonzero(as_tuple=True)

@@ -6,21 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ssltk import console
 from ssltk.commands import contact_sheet
-from ssltk.commands.domains import align, less_nearest_mean, stored_means
-from ssltk.commands.features import Embedded, Embedder
-from ssltk.commands.opening import ModelName, load_model, open_images, read_settings
-from ssltk.data.records import Record
+from ssltk.commands.embedder import Embedder, embedding
+from ssltk.commands.settings import Settings
+from ssltk.data.records import Record, as_digests
 from ssltk.data.sources import Source, open_source
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError
-from ssltk.evaluation.alignment import Means
-from ssltk.evaluators.nearest import nearest
+from ssltk.inference.card import ModelName
+from ssltk.inference.domains import Means, less_nearest_mean
+from ssltk.inference.features import FeatureTable
+from ssltk.inference.forward import Tap
+from ssltk.inference.neighbours import nearest
 from ssltk.recipe.reader import Overrides
 
 
@@ -47,19 +50,17 @@ def neighbours(
     queries = [queries] if isinstance(queries, str | os.PathLike) else queries
     if k < 1 or not len(queries):
         raise UserError("give at least one query, and a k of at least 1.")
-    recipe = read_settings(model, overrides)
-    images = open_images(model, recipe, source)
+    settings = Settings(model, overrides)
+    images = settings.open(source)
     file = contact_sheet.choose_file(None if sheet is True else Path(sheet), source, images) if sheet else None
     asked = _find_queries(images, queries)
-    loaded = load_model(model, recipe, images)
-    with Embedder(loaded, layer) as embedder:
+    with embedding(settings, images, Tap(layer)) as embedder:
         vectors = _embed_queries(embedder, asked)
-        found = embedder.embed_source(images)
-    own_rows = _own_rows(asked, found)
-    if means := align(loaded, found, stored_means(loaded, layer)):
-        vectors = _aligned_queries(vectors, own_rows, found, means)
-
-    cosines, rows = nearest(found.vectors, vectors, k + 1)
+        found, means = embedder.align(embedder.embed_source(images), embedder.stored_means)
+        own_rows = _own_rows(asked, found)
+        if means:
+            vectors = _aligned_queries(vectors, own_rows, found, means)
+        cosines, rows = nearest(found.vectors, vectors, k + 1, embedder.model.device)
     near = [
         [(found.records[row], cosine) for row, cosine in zip(others, values, strict=True) if row != own][:k]
         for own, others, values in zip(own_rows, rows.tolist(), cosines.tolist(), strict=True)
@@ -70,8 +71,8 @@ def neighbours(
             cells = query.path or query.key, str(rank), f"{cosine:.3f}", other.path or other.key
             print("\t".join(map(console.printable, cells)))
     if file:
-        contact_sheet.draw(file, asked, [[other for other, _ in line] for line in near], images, loaded.bands)
-        console.say("sheet", f"{file}: a row for each query, which is on the left")
+        contact_sheet.draw(file, asked, [[other for other, _ in line] for line in near], images, embedder.model.bands)
+        console.say("sheet", f"{file.path}: a row for each query, which is on the left")
     return [[Neighbour(other.key, cosine) for other, cosine in line] for line in near]
 
 
@@ -103,16 +104,13 @@ def _embed_queries(embedder: Embedder, asked: list[Record]) -> Tensor:
     return found.vectors
 
 
-def _own_rows(asked: list[Record], found: Embedded) -> list[int | None]:
+def _own_rows(asked: list[Record], found: FeatureTable) -> list[int | None]:
     """Where in the source each query is, if it is there. A copy elsewhere is a neighbour worth knowing of."""
-    digests = [record.digest() for record in asked]
-    copies: dict[bytes, list[int]] = {digest: [] for digest in digests}
-    for row, digest in enumerate(found.digests):
-        if digest in copies:
-            copies[digest].append(row)
+    digests = as_digests(record.digest() for record in asked)
+    copies = (np.flatnonzero(found.file_digests == digest).tolist() for digest in digests)
     return [
-        next((row for row in copies[digest] if _is_same(query, found.records[row])), None)
-        for query, digest in zip(asked, digests, strict=True)
+        next((row for row in rows if _is_same(query, found.records[row])), None)
+        for query, rows in zip(asked, copies, strict=True)
     ]
 
 
@@ -122,7 +120,7 @@ def _is_same(one: Record, other: Record) -> bool:
     return one.key == other.key
 
 
-def _aligned_queries(vectors: Tensor, own_rows: list[int | None], found: Embedded, means: Means) -> Tensor:
+def _aligned_queries(vectors: Tensor, own_rows: list[int | None], found: FeatureTable, means: Means) -> Tensor:
     """A query from outside the source has no domain, and takes the nearest mean."""
     result = less_nearest_mean(F.normalize(vectors), torch.tensor(list(means.values())))
     for index, row in enumerate(own_rows):

@@ -1,4 +1,4 @@
-"""The settings of `ssltk pack`, which data/packing.py carries out."""
+"""The settings of `ssltk pack`, which data/packer.py carries out."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from ssltk.recipe.options import validate
 from ssltk.recipe.reader import MergedRecipe, parse_overrides
 from ssltk.recipe.settings import Data
 
-KEYS = ("data.layout", "data.columns", "data.root", "data.minus_one", "data.max_skipped")
+KEYS = ("data.layout", "data.columns", "data.root", "data.minus_one", "data.spelling", "data.max_skipped")
 
 
 def read_data_settings(overrides: Sequence[str], layout: str, max_skipped: float) -> Data:

@@ -8,23 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ssltk import console
-from ssltk.commands.domains import align, stored_means
-from ssltk.commands.features import Embedded, Embedder
-from ssltk.commands.labelled import Doubt, Learned, check_finite, check_labels, learn
-from ssltk.commands.opening import ModelName, load_model, open_images, read_settings
-from ssltk.commands.spreadsheets import Spreadsheet
+from ssltk.commands.embedder import check_finite, embedding
+from ssltk.commands.labelled import Doubt, Learned, check_labels, learn
+from ssltk.commands.outputs import Output
+from ssltk.commands.settings import Settings
+from ssltk.commands.spreadsheets import write_table
 from ssltk.data.records import Record
 from ssltk.errors import UserError
-from ssltk.evaluation.alignment import NO_DOMAIN
-from ssltk.evaluators.nearest import nearest
+from ssltk.inference.card import ModelName
+from ssltk.inference.domains import NO_DOMAIN
+from ssltk.inference.forward import Tap
 from ssltk.recipe.reader import Overrides
+from ssltk.tasks.selection import worth_labelling
 
-TO_LABEL, CANDIDATES, SHOWN, ROWS_AT_ONCE = 50, 2000, 3, 4096
-COLUMNS = ("key", "label", "confidence")
+SHOWN, ROWS_AT_ONCE = 3, 4096
 
 
 class Prediction(NamedTuple):
@@ -56,21 +55,19 @@ def predict(
     `out` names a CSV file. The doubted labels and the images to label next go beside it.
     """
     sheets = _spreadsheets(Path(out), (labelled, source)) if out is not None else []
-    recipe = read_settings(model, overrides)
-    examples, images = open_images(model, recipe, labelled, labelled=True), open_images(model, recipe, source)
+    settings = Settings(model, overrides)
+    examples, images = settings.open(labelled, labelled=True), settings.open(source)
     check_labels(examples)
-    loaded = load_model(model, recipe, examples)
-    with Embedder(loaded, layer) as embedder:
+    with embedding(settings, examples, Tap(layer)) as embedder:
         learned = learn(embedder, examples)
         found = embedder.embed_source(images)
-    check_finite(found)
-    # Two sets without domains need not come from one source, so the second does not inherit the first's mean.
-    named = {name: mean for name, mean in learned.means.items() if name != NO_DOMAIN}
-    align(loaded, found, {**named, **stored_means(loaded, layer)})
-
-    tops = [learned.classifier(some).softmax(1).topk(2) for some in found.vectors.split(ROWS_AT_ONCE)]
-    probabilities, guesses = torch.cat([top.values for top in tops]), torch.cat([top.indices[:, 0] for top in tops])
-    next_rows = worth_labelling(found, probabilities[:, 0] - probabilities[:, 1], learned.images)
+        check_finite(found)
+        # Two sets without domains need not come from one source, so the second does not inherit the first's mean.
+        named = {name: mean for name, mean in learned.means.items() if name != NO_DOMAIN}
+        found, _ = embedder.align(found, {**named, **embedder.stored_means})
+        tops = [learned.classifier(some).softmax(1).topk(2) for some in found.vectors.split(ROWS_AT_ONCE)]
+        probabilities, guesses = torch.cat([top.values for top in tops]), torch.cat([top.indices[:, 0] for top in tops])
+        next_rows = worth_labelling(found, probabilities[:, 0] - probabilities[:, 1], learned.images)
     keys, labels = np.array(found.keys), np.array(learned.classes)[guesses.numpy()]
     confidences = probabilities[:, 0].contiguous().numpy()
     prediction = Prediction(keys, labels, confidences, learned.accuracy, learned.doubted, keys[next_rows].tolist())
@@ -80,49 +77,17 @@ def predict(
     return prediction
 
 
-def worth_labelling(found: Embedded, margins: Tensor, labelled: Embedded) -> list[int]:
-    """Rows of uncertain images that are like many other uncertain ones, and unlike the labelled and each other.
-
-    This is greedy facility location, in which an image counts by one less the margin of its likeliest class.
-    """
-    seen = set(labelled.digests)
-    rows: list[int] = []
-    for row in margins.argsort(stable=True).tolist():
-        if found.digests[row] not in seen and len(rows) < CANDIDATES:
-            seen.add(found.digests[row])
-            rows.append(row)
-    if not rows:
-        return []
-    centre = F.normalize(labelled.vectors).mean(0)
-    units, doubt = F.normalize(F.normalize(found.vectors[rows]) - centre), (1 - margins[rows]).clamp(min=1e-6)
-    similarities = units @ units.T
-    covered = nearest(F.normalize(labelled.vectors) - centre, units, 1)[0][:, 0].clamp(min=0)
-    chosen: list[int] = []
-    for _ in range(min(TO_LABEL, len(rows))):
-        gains = doubt * ((similarities - covered).clamp_(min=0) @ doubt)
-        gains[chosen] = -1
-        chosen.append(int(gains.argmax()))
-        covered = covered.maximum(similarities[chosen[-1]])
-    return [rows[index] for index in chosen]
-
-
-def _spreadsheets(out: Path, inputs: Sequence[Any]) -> list[Spreadsheet]:
-    Spreadsheet(out, COLUMNS).check_writable()
-    sheets = [
-        Spreadsheet(out, COLUMNS),
-        Spreadsheet(out.with_suffix(".doubted.csv"), ("key", "label", "suggested", "confidence")),
-        Spreadsheet(out.with_suffix(".next.csv"), ("key", "guess", "confidence")),
-    ]
+def _spreadsheets(out: Path, inputs: Sequence[Any]) -> list[Output]:
+    """The labels, the doubted ones, and the images to label next."""
+    files = [out, out.parent / f"{out.stem}.doubted.csv", out.parent / f"{out.stem}.next.csv"]
     read = {os.path.realpath(place) for place in inputs if isinstance(place, str | os.PathLike)}
-    for sheet in sheets:
-        if os.path.realpath(sheet.file) in read:
-            raise UserError(f"{sheet.file} is read by this command, and would be overwritten. Name another output.")
-    for sheet in sheets[1:]:
-        sheet.check_writable()
-    return sheets
+    for file in files:
+        if os.path.realpath(file) in read:
+            raise UserError(f"{file} is read by this command, and would be overwritten. Name another output.")
+    return [Output.checked(file, ".csv", "predict") for file in files]
 
 
-def _say(prediction: Prediction, records: list[Record], next_rows: list[int]) -> None:
+def _say(prediction: Prediction, records: Sequence[Record], next_rows: list[int]) -> None:
     counts = Counter(prediction.labels.tolist()).most_common()
     shares = ", ".join(f"{name} {count:,}" for name, count in counts[:5]) + (", ..." if len(counts) > 5 else "")
     console.say("predicted", f"{shares}; mean confidence {prediction.confidences.mean():.0%}")
@@ -135,7 +100,7 @@ def _say(prediction: Prediction, records: list[Record], next_rows: list[int]) ->
 
 
 def _write(
-    sheets: list[Spreadsheet], prediction: Prediction, learned: Learned, records: list[Record], next_rows: list[int]
+    sheets: list[Output], prediction: Prediction, learned: Learned, records: Sequence[Record], next_rows: list[int]
 ) -> None:
     everything, doubted, to_label = sheets
     packed = any(record.path for record in records)
@@ -144,12 +109,13 @@ def _write(
         cells: list[str | float] = [records[row].key, str(prediction.labels[row]), float(prediction.confidences[row])]
         return [*cells, records[row].path or ""] if packed else cells
 
-    everything.write(map(line, range(len(records))), packed)
-    console.say("wrote", f"{everything.file}: a label and a confidence for {len(records):,} images")
+    write_table(everything, ["key", "label", "confidence"] + ["path"] * packed, map(line, range(len(records))))
+    console.say("wrote", f"{everything.path}: a label and a confidence for {len(records):,} images")
     with_paths = any(record.path for record in learned.images.records)
-    doubted.write(([*x[:4], x.path or ""] if with_paths else x[:4] for x in learned.doubted), with_paths)
+    doubts = ((*x[:4], x.path or "") if with_paths else x[:4] for x in learned.doubted)
+    write_table(doubted, ["key", "label", "suggested", "confidence"] + ["path"] * with_paths, doubts)
     count = f"{len(learned.doubted):,} of {len(learned.images.records):,}"
-    console.say("wrote", f"{doubted.file}: {count} given labels to check, the most doubtful first")
-    to_label.write(map(line, next_rows), packed)
+    console.say("wrote", f"{doubted.path}: {count} given labels to check, the most doubtful first")
+    write_table(to_label, ["key", "guess", "confidence"] + ["path"] * packed, map(line, next_rows))
     advice = f"{len(next_rows):,} images to label next, the most useful first" if next_rows else "all have labels"
-    console.say("wrote", f"{to_label.file}: {advice}")
+    console.say("wrote", f"{to_label.path}: {advice}")

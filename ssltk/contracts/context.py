@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from ssltk.contracts.batch import Layout
@@ -52,6 +53,12 @@ class Context:
     images: int | None = None
     """How many images the training set has, if that is known without reading it."""
     load_encoder: Callable[..., Any] | None = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    """Where an evaluator may do heavy work. The features that it is given are on the CPU."""
+    any_size: bool = False
+    """Whether the encoder will be given frames of other heights and widths than the views'."""
+    settled: bool = False
+    """Whether `size` is that of weights which exist, so that the encoder is built for it though it suits it badly."""
 
     @property
     def classes(self) -> tuple[str, ...]:

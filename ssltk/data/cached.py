@@ -1,9 +1,7 @@
 """A set that is decoded once and kept. Each batch is a function of the seed and the step."""
 
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,12 +42,6 @@ class CachedFeed:
             if empty := [name for name, rows in zip(source.domains, self.groups, strict=True) if not len(rows)]:
                 raise UserError(f"no image of the domain '{empty[0]}' can be read.")
 
-    def continues(self, saved: str) -> bool:
-        """Whether a checkpoint with this fingerprint was trained on the same images."""
-        if ":" in saved:
-            return saved == self.fingerprint
-        return saved.endswith(f"-{self._checksum_of_format_1():08x}")
-
     def keep_on(self, device: torch.device) -> None:
         """Move the set to a GPU if it leaves three quarters of the free memory to the model."""
         if device.type != "cuda":
@@ -87,14 +79,6 @@ class CachedFeed:
             while len(queue) >= share:
                 yield queue[:share]
                 queue = queue[share:]
-
-    def _checksum_of_format_1(self) -> int:
-        checksum = 0
-        for record in self.source.with_all_labels.records():
-            if record.name not in self.skipped.reasons:
-                content = record.content.read_bytes() if isinstance(record.content, Path) else bytes(record.content)
-                checksum = zlib.crc32(content + ascii((record.label, record.domain)).encode(), checksum)
-        return checksum
 
 
 class _Gathered:

@@ -1,9 +1,7 @@
 """From a file's bytes to an upright image: an 8-bit RGB picture, or the values as they are stored."""
 
 import io
-import logging
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -14,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from ssltk.data import pictures, tiffs
+from ssltk.data.leniency import lenient_decoders
 from ssltk.data.raster import HUGE, MAX_PIXELS, Header, Raster
 from ssltk.data.raster import Unreadable as Unreadable
 from ssltk.data.records import Content
@@ -42,12 +41,6 @@ SUFFIXES = frozenset(
     )
 )
 
-# Pillow's own limit lies below what cameras produce, and can be set only for the whole process.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-logging.getLogger("imagecodecs").setLevel(logging.ERROR)
-
 _one_huge_image = threading.Lock()
 
 
@@ -59,7 +52,8 @@ def read(content: Content, side: int | None = None, pages: bool = False, alpha: 
     """
     if isinstance(content, bytes) and pictures.is_small_plain_png(content):
         try:
-            return Raster(np.atleast_3d(imagecodecs.png_decode(content)))
+            with lenient_decoders:
+                return Raster(np.atleast_3d(imagecodecs.png_decode(content)))
         except (RuntimeError, ValueError):
             pass  # Pillow forgives more, and explains better.
     with _explained(), _opened(content, pages) as file:
@@ -141,11 +135,11 @@ def _opened(content: Content, pages: bool = False) -> Iterator[np.ndarray | tiff
         is_tiff = stream.read(4) in tiffs.MAGIC
         stream.seek(0)
         if is_tiff:
-            with closing(tiffs.Tiff(stream, pages)) as tiff:
+            with lenient_decoders, closing(tiffs.Tiff(stream, pages)) as tiff:
                 if not tiff.needs_converting:
                     yield tiff
                     return
-        with Image.open(stream, formats=FORMATS) as image:
+        with lenient_decoders, Image.open(stream, formats=FORMATS) as image:
             yield image
 
 

@@ -52,8 +52,6 @@ def open_feed(
     """Given `largest_view`, the feed's canvas may be larger than `canvas`. `saved` is a checkpoint's fingerprint."""
     balanced = _can_balance(source, data)
     view = None if data.canvas else largest_view
-    if view and saved and ":" not in saved:  # Format 1 went by the first images alone.
-        canvas, view = _canvas_for(source.first, view), None
     with under("data.train"):
         feed: Feed | None = None
         while feed is None and _should_cache(source, data, canvas_bytes(canvas, bands), saved):
@@ -114,8 +112,8 @@ def _can_balance(source: Source, data: settings.Data) -> bool:
 def _should_cache(source: Source, data: settings.Data, image_bytes: int, saved: str | None) -> bool:
     if data.cache != "auto":
         return data.cache
-    if saved:  # The two kinds of feed draw in different orders. Format 1 added a checksum after a dash.
-        return saved.startswith("cached:") or "-" in saved
+    if saved:  # The two kinds of feed draw in different orders.
+        return saved.startswith("cached:")
     return source.estimated_count() * image_bytes <= data.cache_gb * 1e9
 
 

@@ -6,8 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,13 +21,13 @@ from ssltk.data.decoder import Unreadable
 from ssltk.data.records import Record
 from ssltk.data.resize import size_of
 from ssltk.data.sources import Part, Source
+from ssltk.data.sources.parts import Tally
 from ssltk.data.unreadable import Skipped, readable
 from ssltk.errors import UserError
 
 WORTH_PROCESSES = 2000
 """Fewer images than this are decoded by threads, which start sooner but share the interpreter."""
 CHUNK_BYTES = 1 << 20
-_LEARNT_BY_READING = ("length", "stored", "left_out", "notes")
 
 
 class OverBudget(Exception):
@@ -61,7 +60,7 @@ def preload(
     decode, cores = partial(_decode, canvas=canvas, bands=bands, must_fit=must_fit), torch.get_num_threads()
     digests: dict[Place, bytes] = {}
     decode_all = _by_processes if _suits_processes(source, cores) else _by_threads
-    arriving = decode_all(source.parts, decode, skipped, cores, digests)
+    arriving = decode_all(source, decode, skipped, cores, digests)
     pixels, places, facts = bytearray(), [], []
     with closing(arriving), console.progress("decoding", source.length) as advance:
         for place, image in arriving:
@@ -114,10 +113,10 @@ def _suits_processes(source: Source, cores: int) -> bool:
 
 
 def _by_threads(
-    parts: Sequence[Part], decode: partial[_Decoded], skipped: Skipped, cores: int, digests: dict[Place, bytes]
+    source: Source, decode: partial[_Decoded], skipped: Skipped, cores: int, digests: dict[Place, bytes]
 ) -> Arriving:
     def records() -> Iterator[Record]:
-        for record in chain.from_iterable(part.records() for part in parts):
+        for record in source.records():
             digests[0, len(digests)] = _digest(record)
             yield record
 
@@ -131,19 +130,20 @@ class _Chunk:
     images: list[tuple[int, _Decoded]] = field(default_factory=list)
     failures: list[tuple[int, str, str]] = field(default_factory=list)
     digests: dict[Place, bytes] = field(default_factory=dict)
-    learnt: dict[str, Any] = field(default_factory=dict)
+    tally: Tally | None = None
     error: str | None = None
 
 
 def _by_processes(
-    parts: Sequence[Part], decode: partial[_Decoded], skipped: Skipped, cores: int, digests: dict[Place, bytes]
+    source: Source, decode: partial[_Decoded], skipped: Skipped, cores: int, digests: dict[Place, bytes]
 ) -> Arriving:
     failures = []
-    with closing(workers.loaded(_Share(parts, decode), cores)) as chunks:
+    with closing(workers.loaded(_Share(source.parts, decode), cores)) as chunks:
         for chunk in chunks:
             if chunk.error:
                 raise UserError(chunk.error)
-            vars(parts[chunk.part]).update(chunk.learnt)
+            if chunk.tally:
+                source.learn(chunk.part, chunk.tally)
             digests |= chunk.digests
             failures += [(chunk.part, *failure) for failure in chunk.failures]
             yield from (((chunk.part, index), image) for index, image in chunk.images)
@@ -173,7 +173,8 @@ class _Share(IterableDataset):
 
     def _chunks(self, number: int, turn: int, sharers: int) -> Iterator[_Chunk]:
         part, chunk = self.parts[number], _Chunk(number)
-        for index, record in part.select(lambda index: index % sharers == turn):
+        tallies: list[Tally] = []
+        for index, record in part.select(lambda index: index % sharers == turn, finished=tallies.append):
             chunk.digests[number, index] = _digest(record)
             try:
                 image = self.decode(record)
@@ -184,7 +185,7 @@ class _Share(IterableDataset):
             if len(chunk.images) * len(image.pixels) >= CHUNK_BYTES:
                 yield chunk
                 chunk = _Chunk(number)
-        chunk.learnt = {name: getattr(part, name) for name in _LEARNT_BY_READING}
+        chunk.tally = next(iter(tallies), None)
         yield chunk
 
 

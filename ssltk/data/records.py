@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unicodedata import normalize
 
@@ -41,6 +41,10 @@ class Record:
     def classes(self) -> tuple[str, ...]:
         """Its one label, or its several, or none."""
         return self.labels or (() if self.label is None else (self.label,))
+
+    def without_content(self) -> "Record":
+        """To keep for long. A file can be read again by its path."""
+        return self if isinstance(self.content, Path) else replace(self, content=b"")
 
     def digest(self) -> bytes:
         """Sixteen bytes that exact copies share, whatever their names and labels."""
@@ -105,6 +109,11 @@ class Counts:
         if 0 < self.labelled < self.images:
             facts.append(f"{self.images - self.labelled:,} without a label")
         return ", ".join(facts)
+
+
+def as_digests(digests: Iterable[bytes]) -> np.ndarray:
+    """Eight bytes of each, as int64."""
+    return np.fromiter((int.from_bytes(digest[:8], "little", signed=True) for digest in digests), np.int64)
 
 
 def clean_name(name: object) -> str | None:

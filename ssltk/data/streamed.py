@@ -127,10 +127,6 @@ class StreamedFeed(IterableDataset):
     def keep_on(self, device: torch.device) -> None:
         self.pinned = device.type == "cuda"
 
-    def continues(self, saved: str) -> bool:
-        """Whether a checkpoint with this fingerprint was trained on the same images."""
-        return saved == (self.fingerprint if ":" in saved else self.source.fingerprint_of_format_1())
-
     def batches(
         self, batch_size: int, step: int, position: Any = None, stopping: Callable[[], bool] = lambda: False
     ) -> Generator[Batch, None, None]:

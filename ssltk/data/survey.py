@@ -12,7 +12,7 @@ from ssltk import console
 from ssltk.data import decoder
 from ssltk.data.raster import Header, Raster, Unreadable
 from ssltk.data.records import Record
-from ssltk.data.sources import Part, Source
+from ssltk.data.sources import Source
 from ssltk.errors import UserError
 
 SAMPLE, PARTS = 256, 8
@@ -28,19 +28,19 @@ def spread(source: Source, budget: tuple[int, int] = GLANCE) -> Seen:
     """About SAMPLE readable images, from parts all over the set. They are the same at each call."""
     parts = source.parts
     count = min(len(parts), PARTS)
-    chosen = [parts[index] for index in np.linspace(0, len(parts) - 1, count).round().astype(int)]
+    chosen = np.linspace(0, len(parts) - 1, count).round().astype(int).tolist()
     records = [
-        x for part in chosen for x in _sample_part(part, SAMPLE // count, budget[0] // count, budget[1] // count)
+        x for at in chosen for x in _sample_part(source, at, SAMPLE // count, budget[0] // count, budget[1] // count)
     ]
     return _with_headers(records or source.first)
 
 
-def _sample_part(part: Part, count: int, most_images: int, most_bytes: int) -> list[Record]:
+def _sample_part(source: Source, at: int, count: int, most_images: int, most_bytes: int) -> list[Record]:
     kept: list[Record] = []
-    rng, size = random.Random(0), 0
+    part, rng, size = source.parts[at], random.Random(0), 0
     limit = count if part.shuffled or part.random_access else most_images
     with suppress(UserError):  # A damaged part is reported by whoever needs it.
-        for index, record in enumerate(islice(part.records(0), limit)):
+        for index, record in enumerate(islice(source.read_part(at, 0), limit)):
             slot = index if index < count else rng.randrange(index + 1)
             if slot < count:
                 kept[slot : slot + 1] = [record]

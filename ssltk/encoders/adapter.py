@@ -18,12 +18,14 @@ from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import WEIGHTS, Encoder, no_patches, plain_weights
 from ssltk.encoders import frozen_stages
+from ssltk.encoders.fusion import fused
 from ssltk.encoders.hidden_patches import Masking, check_divides, patch_side
 from ssltk.encoders.modules import TICKET, ModuleSource, module_of
 from ssltk.encoders.stages import LayerReader
-from ssltk.encoders.timm_models import LOCAL, ModelSource, find_model, find_stock_model
+from ssltk.encoders.timm_models import ModelSource, find_model, find_stock_model
 from ssltk.encoders.whitening import add_whitening
 from ssltk.errors import UserError
+from ssltk.recipe.model_folders import LOCAL
 
 
 class TimmEncoder(Encoder):
@@ -38,7 +40,6 @@ class TimmEncoder(Encoder):
     `freeze_norm` keeps BatchNorm's statistics as they are. Both are on by default for a pretrained model. Each stage
     learns at `layer_decay` times the rate of the next. `whiten` ends the export in a linear layer that evens out the
     features' variances over the training images. `checkpointing` recomputes activations to save their memory.
-    `whole_patches` refuses a size that a transformer's patches do not divide, of which it would ignore a part.
     """
 
     replayable = True
@@ -60,7 +61,6 @@ class TimmEncoder(Encoder):
         layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,
         whiten: bool = False,
         checkpointing: bool = False,
-        whole_patches: bool = True,
     ) -> None:
         super().__init__()
         self.source = source = source_of(model)
@@ -69,12 +69,12 @@ class TimmEncoder(Encoder):
         self.channels, self.args, self.layers, self.layer_decay = context.channels, args, layers, layer_decay
         self.whiten = whiten
         self.freeze_norm = self.pretrained if freeze_norm is None else freeze_norm
-        other_sizes = any(side != self.size for side in context.views.values())
+        other_sizes = context.any_size or any(side != self.size for side in context.views.values())
         self.model: Any = source.create(self.pretrained, args, self.size, self.channels, other_sizes)
         self._set_preprocessing(crop_pct)
         self.reader = LayerReader(self.model, layers, is_stock=isinstance(source, ModelSource))
         self.masking: Masking | None = None
-        if whole_patches and (patch := patch_side(self.model)):
+        if not context.settled and (patch := patch_side(self.model)):
             for name, side in context.views.items():
                 check_divides(patch, side, f"the view {name} has")
             check_divides(patch, self.size, "encoder.size is" if size else "views.size is")
@@ -128,7 +128,7 @@ class TimmEncoder(Encoder):
             return self
         options: dict[str, Any] = {"model": source.module or source.name, "args": self.args, "layers": self.layers}
         with torch.random.fork_rng(devices=[]):
-            start = TimmEncoder(Context(channels=self.channels), pretrained=True, whole_patches=False, **options)
+            start = TimmEncoder(Context(channels=self.channels, settled=True), pretrained=True, **options)
         start.extras = self.extras
         return start
 
@@ -139,8 +139,7 @@ class TimmEncoder(Encoder):
         if isinstance(self.source, ModelSource):
             whitened = copy.deepcopy(self).eval()
             whitened.model.reset_classifier(0)  # A start that was whitened is whitened anew.
-            features = [whitened(pixels)["features"].float() for pixels in images]
-            if add_whitening(whitened.model, torch.cat(features)):
+            if add_whitening(whitened.model, whitened._features_of(images)):
                 return whitened.to(self.mean.device).eval()
         console.say("note", f"{self.source.architecture} has no place for a last linear layer, and is not whitened")
         return self
@@ -185,9 +184,9 @@ class TimmEncoder(Encoder):
             return encoder
         source = find_model(f"{LOCAL}{folder}")
         own_size = source.config["input_size"][-1]
-        context = replace(context, size=context.size or own_size, channels=source.channels)
-        # At its own size an export is what it was in training, even if its patches do not divide that size.
-        return cls(context, model=source.name, layers=layers, freeze=False, whole_patches=context.size != own_size)
+        size = context.size or own_size
+        context = replace(context, size=size, channels=source.channels, settled=size == own_size)
+        return cls(context, model=source.name, layers=layers, freeze=False)
 
     def snippet(self, folder: Path) -> list[str]:
         if isinstance(self.source, ModuleSource):
@@ -197,6 +196,15 @@ class TimmEncoder(Encoder):
             "import timm, ssltk.models" if self.source.architecture.startswith("ssltk_") else "import timm",
             f"model = timm.create_model({location!r}, pretrained=True).eval()",
         ]
+
+    def _features_of(self, images: Iterable[Tensor]) -> Tensor:
+        """In the precision of the caller's autocast."""
+        device = self.mean.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+        fast = fused(
+            self, torch.rand(1, self.channels, self.size, self.size, generator=torch.Generator()).to(device), dtype
+        )
+        return torch.cat([fast(pixels)["features"].float() for pixels in images])
 
     def _set_preprocessing(self, crop_pct: float | None) -> None:
         config = self.source.config if isinstance(self.source, ModuleSource) else resolve_model_data_config(self.model)

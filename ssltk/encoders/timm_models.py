@@ -1,6 +1,5 @@
 """Find what a model's name stands for, create it with timm, and turn the failures into messages."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -16,11 +15,13 @@ from timm.models._hub import load_model_config_from_hf, load_model_config_from_p
 from torch import nn
 
 import ssltk.models  # noqa: F401 - registers the two architectures that timm lacks
+from ssltk import console
 from ssltk.encoders.whitening import has_whitening
 from ssltk.errors import UserError, unknown
+from ssltk.recipe.model_folders import LOCAL, weights_folder
 from ssltk.runs import RunFolder
 
-LOCAL, HUB = "local-dir:", "hf-hub:"
+HUB = "hf-hub:"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,6 @@ class ModelSource:
 
     def create(self, pretrained: bool, args: dict[str, Any], size: int, channels: int, other_sizes: bool) -> nn.Module:
         """The model without its classifier. With `other_sizes`, it takes more sizes than `size` if it can."""
-        logging.getLogger("timm").setLevel(logging.ERROR)
         if pretrained:
             self._check_weights(channels)
         fitted: dict[str, Any] = {"num_classes": self.config["num_classes"] if has_whitening(self.config) else 0}
@@ -72,7 +72,7 @@ class ModelSource:
             fitted["img_size"] = size
         if "dynamic_img_size" in self.stored_args:
             fitted["dynamic_img_size"] = False
-        with _explained(self.name, args):
+        with _explained(self.name, args), console.quiet("timm"):
             if other_sizes and self.built_for_one_size:
                 try:
                     return self._create(pretrained, fitted | {"dynamic_img_size": True} | args)
@@ -138,13 +138,11 @@ def find_stock_model(module: nn.Module) -> ModelSource | None:
 
 def export_folder(name: str) -> Path | None:
     """The folder with the weights, if `name` is a folder. timm's names come before folders that hold no model."""
-    path = Path(name.removeprefix(LOCAL))
-    run = RunFolder(path)
-    if os.path.isfile(run.recipe):
-        run.read_results()  # Refuses a run that has not finished.
-        return run.encoder
-    if os.path.isfile(path / "config.json") or os.path.isfile(path / "model.safetensors"):
-        return path
+    path = Path(os.path.expanduser(name.removeprefix(LOCAL)))
+    if folder := weights_folder(name):
+        if folder != path:
+            RunFolder(path).read_results()  # Refuses a run that has not finished.
+        return folder
     is_path = path.is_absolute() or (":" not in name and len(path.parts) > 1)
     if name.startswith(LOCAL) or is_path or (os.path.isdir(path) and not is_model(name)):
         hint = f" {_timms_name(name)}" if _FACEBOOK_DINOV2.fullmatch(name) else ""

@@ -9,16 +9,16 @@ from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Scores
 from ssltk.errors import OptionError, under
-from ssltk.evaluation.extraction import Tap
-from ssltk.evaluation.features import Images
 from ssltk.evaluation.measurement import Measurement, plain
 from ssltk.evaluation.paired import compare
 from ssltk.evaluation.results import RESERVED, START, TRAINED
 from ssltk.evaluation.splits import BY_CLASS, Splits
+from ssltk.evaluation.tables import Tables
 from ssltk.evaluators.domain_probe import DomainProbe
 from ssltk.evaluators.knn import Knn
+from ssltk.inference.forward import Tap
 from ssltk.recipe.options import validate
-from ssltk.recipe.resolved import Choice, Recipe
+from ssltk.recipe.resolved import Choice, ScoringRecipe
 from ssltk.recipe.settings import Readout
 
 FOR_DOMAINS = {"knn": Knn, "domain_probe": DomainProbe}
@@ -41,7 +41,7 @@ class Findings:
 
 
 class Evaluators:
-    def __init__(self, recipe: Recipe, context: Context) -> None:
+    def __init__(self, recipe: ScoringRecipe, context: Context) -> None:
         for name, choice in recipe.evaluators.items():
             if name in RESERVED:
                 raise OptionError(choice.key, f"results.json already uses '{name}'. Choose another key.")
@@ -55,28 +55,29 @@ class Evaluators:
         self.train_copies = max((evaluator.train_copies for evaluator in self.built.values()), default=0)
         self.val_copies = max((evaluator.val_copies for evaluator in self.built.values()), default=0)
 
-    def run(self, images: Images, encoders: list[str]) -> Findings:
+    def run(self, splits: Splits, raw: Tables, aligned: Tables) -> Findings:
+        """Aligned features would hide from a probe of the domain what the encoder itself gives away."""
+        encoders = list(dict.fromkeys(name for name, _ in raw))
         findings = Findings(baselines={name: {} for name in encoders if name not in (TRAINED, START)})
         for name, choice in self.choices.items():
-            if name in self.unasked and len(images.splits.images.domain_names) < 2:
+            if name in self.unasked and len(splits.images.domain_names) < 2:
                 continue
             with under(choice.key):
-                self._run_one(name, images, encoders, findings)
+                self._run_one(name, splits, raw if self.built[name].needs == "domains" else aligned, encoders, findings)
         return findings
 
-    def _run_one(self, name: str, images: Images, encoders: list[str], findings: Findings) -> None:
+    def _run_one(self, name: str, splits: Splits, tables: Tables, encoders: list[str], findings: Findings) -> None:
         choice, evaluator = self.choices[name], self.built[name]
-        folds, taps = images.splits.folds(evaluator.needs), _taps(choice)
+        folds, taps = splits.folds(evaluator.needs), _taps(choice)
         if not folds:
             if name not in self.unasked:
-                findings.notes.append(f"{name} is skipped: {_why_skipped(images.splits, evaluator.needs)}")
+                findings.notes.append(f"{name} is skipped: {_why_skipped(splits, evaluator.needs)}")
             return
         own = [encoder for encoder in encoders if encoder not in findings.baselines]
         tick = _ticker(name, len(folds) * (len(taps) * len(own) + len(findings.baselines)))
 
         def measure(encoder: str, tap: Tap) -> Measurement:
-            # Aligned features would hide from a probe of the domain what the encoder itself gives away.
-            return Measurement(evaluator, images.vectors(encoder, tap, raw=evaluator.needs == "domains"), folds, tick)
+            return Measurement(evaluator, splits, tables[encoder, tap], folds, tick)
 
         layers = {}
         for tap in taps:
@@ -93,7 +94,7 @@ class Evaluators:
             findings.by_class[name] = {key: x for key, x in measured.items() if x.metric == measured[TRAINED].metric}
 
 
-def _for_domains(recipe: Recipe) -> Iterator[tuple[str, Choice[Readout]]]:
+def _for_domains(recipe: ScoringRecipe) -> Iterator[tuple[str, Choice[Readout]]]:
     """What a set with domains gets without asking, unless the recipe sets it to false or has no evaluators."""
     chosen = [choice.cls for choice in recipe.evaluators.values()]
     for name, cls in FOR_DOMAINS.items():

@@ -3,8 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -15,37 +14,24 @@ from ssltk.contracts.evaluator import Evaluator, Features, Scores
 from ssltk.errors import UserError
 from ssltk.evaluation.results import numbers_of
 from ssltk.evaluation.splits import Fold, Splits
+from ssltk.inference.features import FeatureTable
 
 BLOCKS = 10
-
-
-@dataclass
-class Vectors:
-    """One layer of one encoder, for the images of `splits`."""
-
-    splits: Splits
-    sets: Sequence[Tensor]
-    """The fitting set's and, if there is one, `val`'s: [images, 1 + copies, dim]."""
-
-    def take(self, rows: Tensor, copies: int = 0) -> Features:
-        """`rows` are in order, and lie within one set."""
-        in_val = bool(self.splits.in_val[rows[0]])
-        vectors = self.sets[in_val][:, : 1 + copies]
-        if len(rows) < len(vectors):
-            vectors = vectors[rows - self.splits.boundary if in_val else rows]
-        return replace(
-            self.splits.images.take(rows), vectors=vectors[:, 0], augmented=vectors[:, 1:] if copies else None
-        )
 
 
 class Measurement:
     """An evaluator's scores, and what a paired test needs of them. Folds count by their number of images."""
 
     def __init__(
-        self, evaluator: Evaluator, vectors: Vectors, folds: list[Fold], tick: Callable[[], None] = lambda: None
+        self,
+        evaluator: Evaluator,
+        splits: Splits,
+        sets: Sequence[FeatureTable],
+        folds: list[Fold],
+        tick: Callable[[], None] = lambda: None,
     ) -> None:
-        self.evaluator, self.vectors, self.folds = evaluator, vectors, folds
-        self.images = vectors.splits.images.take(torch.cat([fold.val for fold in folds]))
+        self.evaluator, self.splits, self.sets, self.folds = evaluator, splits, sets, folds
+        self.images = splits.images.take(torch.cat([fold.val for fold in folds]))
         self._parts = []
         for fold in folds:
             self._parts.append(scores_of(evaluator, *self.features(fold)))
@@ -66,8 +52,8 @@ class Measurement:
         return len(self.images) if self.per_image is None else int(self.per_image.isfinite().sum())
 
     def features(self, fold: Fold) -> tuple[Features, Features]:
-        take, evaluator = self.vectors.take, self.evaluator
-        return take(fold.train, evaluator.train_copies), take(fold.val, evaluator.val_copies)
+        view, evaluator = partial(self.splits.view, self.sets), self.evaluator
+        return view(fold.train, evaluator.train_copies), view(fold.val, evaluator.val_copies)
 
     @cached_property
     def by_block(self) -> Tensor:
@@ -104,7 +90,7 @@ class Measurement:
             scores |= _weighted_means(zip(self._parts, (len(fold.val) for fold in self.folds), strict=True))
             by_domain = defaultdict(list)
             for fold, part in zip(self.folds, self._parts, strict=True):
-                masks = self.vectors.splits.images.take(fold.val).domain_masks()
+                masks = self.splits.images.take(fold.val).domain_masks()
                 for name, numbers in part["domains"].items():
                     by_domain[name].append((numbers, int(masks[name].sum()) if name in masks else 1))
             scores["domains"] = {name: _weighted_means(parts) for name, parts in sorted(by_domain.items())}

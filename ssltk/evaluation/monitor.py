@@ -1,50 +1,60 @@
 """A quick kNN and the collapse measure during training, on a small sample that is decoded once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from ssltk.contracts.context import Context
+from ssltk.data.records import as_digests
 from ssltk.data.sources import Source
 from ssltk.data.unreadable import Skipped
-from ssltk.encoders.framing import Framed
-from ssltk.evaluation.extraction import Tap, as_digests, extract, without_content
-from ssltk.evaluation.features import Candidate
-from ssltk.evaluation.measurement import Measurement, Vectors
+from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.splits import Splits
 from ssltk.evaluators.knn import Knn
-from ssltk.layers import keeping_modes, spread
+from ssltk.inference.features import FeatureTable
+from ssltk.inference.forward import Tap, forward
+from ssltk.inference.framing import Framed
+from ssltk.inference.model import Model
+from ssltk.layers import spread
 
 BANK, QUERIES = 5000, 1000
 
 
 class Monitor:
+    """`model_now` gives the encoder with the weights that it has at the time."""
+
     def __init__(
-        self, candidate: Candidate, sets: Sequence[Source], skipped: Skipped, trained_labels: Callable[[], np.ndarray]
+        self,
+        model_now: Callable[[], Model],
+        sets: Sequence[Source],
+        skipped: Skipped,
+        trained_labels: Callable[[], np.ndarray],
     ) -> None:
-        self.candidate, self.skipped, self.trained_labels = candidate, skipped, trained_labels
+        self.model_now, self.skipped, self.trained_labels = model_now, skipped, trained_labels
         self.samples = list(zip(sets, (BANK, QUERIES) if len(sets) > 1 else (BANK + QUERIES,), strict=True))
-        self.images: list[list[Framed]] = []
-        self.files: list[bytes] = []
+        self.decoded: list[tuple[list[Framed], FeatureTable]] = []
 
     def __call__(self) -> dict[str, float]:
-        if not self.images:
-            self._decode()
-        encoder = self.candidate.encoder
-        with keeping_modes(encoder):
-            parts = [extract([encoder.eval()], images, quiet=True) for images in self.images]
-        values = {"monitor/spread": spread(parts[0].plain(Tap())).item()}
-        records = [record for part in parts for record in part.records]
-        trained = np.isin(as_digests(self.files), self.trained_labels())
-        splits = Splits(records, np.concatenate([part.digests for part in parts]), trained, len(parts[0].records))
+        model = self.model_now()
+        self.decoded = self.decoded or [self._decode(model, source, limit) for source, limit in self.samples]
+        output = model, Tap()
+        tables = [
+            replace(table, vectors=torch.cat([found[output] for _, found in forward([output], images)]))
+            for images, table in self.decoded
+        ]
+        values = {"monitor/spread": spread(tables[0].vectors).item()}
+        splits = Splits.of(tables, self.trained_labels())
         if folds := splits.folds("labels"):
-            vectors = Vectors(splits, [part.vectors[0, Tap()] for part in parts])
-            values["monitor/knn"] = Measurement(Knn(Context()), vectors, folds).headline
+            values["monitor/knn"] = Measurement(Knn(Context(device=model.device)), splits, tables, folds).headline
         return values
 
-    def _decode(self) -> None:
-        for source, limit in self.samples:
-            self.images.append([])
-            for record, pixels in self.candidate.frame(source.sample(limit), self.skipped):
-                self.files.append(record.digest())
-                self.images[-1].append((without_content(record), pixels))
+    def _decode(self, model: Model, source: Source, limit: int) -> tuple[list[Framed], FeatureTable]:
+        """The images, and all of their table but the vectors."""
+        images, files = [], []
+        for image in model.frame(source.sample(limit), self.skipped):
+            files.append(image.record.digest())
+            images.append(image._replace(record=image.record.without_content()))
+        records, pixels = [image.record for image in images], as_digests(image.digest for image in images)
+        return images, FeatureTable(records, torch.empty(len(images), 0), as_digests(files), pixels)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ssltk.data.sources import Source
-from ssltk.evaluation import alignment
-from ssltk.evaluation.features import Images
 from ssltk.evaluation.splits import Fold, Splits
+from ssltk.inference.domains import NO_DOMAIN, notes_on_means
+from ssltk.inference.features import FeatureTable
 
 MOST_NAMED = 5
 
@@ -35,11 +35,10 @@ def on_labels(splits: Splits, folds: Sequence[Fold], trained_on_fitting_set: boo
         yield f"no image to fit on has the class {names}, so its scored images count as wrong"
 
 
-def on_means(images: Images) -> Iterator[str]:
-    if images.align:
-        fitting, val = images.sets[0].domains, images.sets[-1].domains
-        yield from alignment.notes_on_means(fitting)
-        yield from alignment.notes_on_means(val, {name or alignment.NO_DOMAIN for name in fitting})
+def on_means(sets: Sequence[FeatureTable]) -> Iterator[str]:
+    fitting, val = sets[0].domains, sets[-1].domains
+    yield from notes_on_means(fitting)
+    yield from notes_on_means(val, {name or NO_DOMAIN for name in fitting})
 
 
 def on_domains(splits: Splits) -> Iterator[str]:

@@ -5,10 +5,10 @@ from typing import Any
 from ssltk.data.records import in_order
 from ssltk.data.sources import Source, open_source
 from ssltk.errors import OptionError, UserError, under
-from ssltk.recipe.resolved import Recipe
+from ssltk.recipe.resolved import ScoringRecipe
 
 
-def open_sets(recipe: Recipe, training: Source | None = None) -> tuple[Source, Source | None]:
+def open_sets(recipe: ScoringRecipe, training: Source | None = None) -> tuple[Source, Source | None]:
     """What `evaluation` names, and otherwise what `data` names. `training` is data.train, if that is open already."""
     data, evaluation = recipe.data, recipe.evaluation
 
@@ -35,6 +35,7 @@ def open_sets(recipe: Recipe, training: Source | None = None) -> tuple[Source, S
     elif not fitting.has_validation_split:
         return fitting, None
     scored = opened(key, spec, "val")
+    fitting, scored = fitting.beside(scored), scored.beside(fitting)
     named_for_it = key == "evaluation.val" or (key == "data.val" and evaluation.train is None)
     if not named_for_it and (_are_the_same(fitting, scored) or _share_no_class(fitting, scored)):
         return fitting, None

@@ -1,6 +1,7 @@
 """Divide the images into those that an evaluator fits on and those that it scores, with none on both sides."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 from ssltk.contracts.evaluator import Features
 from ssltk.data.canvas import indices
 from ssltk.data.records import Counts, Record, in_order
+from ssltk.inference.features import FeatureTable
+from ssltk.inference.neighbours import among, originals
 
 FOLDS, MOST_TO_CROSS_VALIDATE = 5, 5000
 BY_CLASS = ("labels", "label_sets")
@@ -23,9 +26,9 @@ class Fold(NamedTuple):
 
 
 class Splits:
-    """`digests` tell copies, `trained` marks images whose labels an encoder knows, and `val` begins at `boundary`."""
+    """Copies share their `firsts`, an encoder knows the labels of the `trained`, and `val` begins at `boundary`."""
 
-    def __init__(self, records: Sequence[Record], digests: np.ndarray, trained: np.ndarray, boundary: int) -> None:
+    def __init__(self, records: Sequence[Record], firsts: np.ndarray, trained: np.ndarray, boundary: int) -> None:
         counts = Counts.of(records)
         classes = in_order(counts.classes.keys() | {name for record in records for name in record.difficult})
         several = any(record.labels is not None for record in records)
@@ -33,12 +36,26 @@ class Splits:
         self.boundary, self.in_val = boundary, torch.arange(len(records)) >= boundary
         self.keys = [record.key for record in records]
         self.labelled = self.having("label_sets" if several else "labels")
-        self.trained = torch.from_numpy(np.isin(digests, digests[trained]))
+        self.trained = torch.from_numpy(trained)
         self.notes: list[str] = []
-        self.kept = self._first_of_each(digests)
-        self._part_the_sets(digests)
+        self.kept = self._first_of_each(firsts)
+        self._part_the_sets(firsts)
         if count := int((self.kept & self.in_val & self.labelled & self.trained).sum()):
             self.notes.append(f"{count:,} images of val are left out: an encoder here trained on their labels")
+
+    @classmethod
+    def of(cls, sets: Sequence[FeatureTable], trained_labels: np.ndarray) -> "Splits":
+        """`sets` are the fitting set's table and perhaps `val`'s, and `trained_labels` are digests."""
+        records = [record for table in sets for record in table.records]
+        return cls(records, originals(*sets), among(trained_labels, *sets), len(sets[0]))
+
+    def view(self, sets: Sequence[FeatureTable], rows: Tensor, copies: int = 0) -> Features:
+        """What an evaluator is given. `rows` are in order, and lie within one set."""
+        in_val = bool(self.in_val[rows[0]])
+        table = sets[in_val]
+        own = slice(None) if len(rows) == len(table) else rows - self.boundary if in_val else rows
+        augmented = table.augmented[own, :copies] if copies and table.augmented is not None else None
+        return replace(self.images.take(rows), vectors=table.vectors[own], augmented=augmented)
 
     @property
     def all_trained(self) -> bool:
@@ -90,23 +107,23 @@ class Splits:
         values = getattr(self.images, needs)[fold.train]
         return bool((values != values.flatten()[0]).any())
 
-    def _first_of_each(self, digests: np.ndarray) -> Tensor:
+    def _first_of_each(self, firsts: np.ndarray) -> Tensor:
         """Within each set one copy of an image stays, and a labelled one if there is any."""
-        kept = torch.zeros(len(digests), dtype=torch.bool)
+        kept = torch.zeros(len(firsts), dtype=torch.bool)
         for members in (~self.in_val, self.in_val):
             rows = torch.cat([_rows(members & self.labelled), _rows(members & ~self.labelled)])
-            kept[rows[np.unique(digests[rows.numpy()], return_index=True)[1]]] = True
+            kept[rows[np.unique(firsts[rows.numpy()], return_index=True)[1]]] = True
         if count := int((~kept).sum()):
             kind = "copy" if count == 1 else "copies"
             self.notes.append(f"the scores leave out {count:,} exact {kind} of other images")
         return kept
 
-    def _part_the_sets(self, digests: np.ndarray) -> None:
+    def _part_the_sets(self, firsts: np.ndarray) -> None:
         """An image that is in both sets leaves `val`. If most of `val` would, it leaves the fitting set instead."""
-        shared = np.intersect1d(digests[: self.boundary], digests[self.boundary :])
+        shared = np.intersect1d(firsts[: self.boundary], firsts[self.boundary :])
         if not len(shared):
             return
-        in_both = torch.from_numpy(np.isin(digests, shared))
+        in_both = torch.from_numpy(np.isin(firsts, shared))
         counted = self.kept & self.labelled if self.labelled.any() else self.kept
         fitting, val = counted & ~self.in_val, counted & self.in_val
         found = f"{len(shared):,} images are in both the training set and val"

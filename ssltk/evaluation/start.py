@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssltk.contracts.batch import to_floats
-from ssltk.encoders.framing import Framed
+from ssltk.inference.framing import Framed
 
 
 def needs_fitting(start: nn.Module, trained: nn.Module) -> bool:
@@ -43,7 +43,7 @@ def fit_norms(start: nn.Module, trained: nn.Module, batches: Iterable[Tensor]) -
 
 def mixed_batches(images: Iterable[Framed]) -> Iterator[Tensor]:
     """For `fit_norms`, where the run's views cannot be had."""
-    pixels = torch.stack([image for _, image in images])
+    pixels = torch.stack([image.pixels for image in images])
     order = torch.randperm(len(pixels), generator=torch.Generator().manual_seed(0))
     return (to_floats(pixels[rows]) for rows in order.split(64))
 

@@ -21,8 +21,13 @@ OPENINGS = {
 ByEncoder = Mapping[str, Measurement]
 
 
-def judge(by_class: Mapping[str, ByEncoder], vectors: Tensor, start: Tensor | None, unscored: str) -> dict[str, Any]:
-    """The first evaluator in `by_class` decides. `vectors` and `start` are features, and `unscored` says what lacks."""
+def judge(
+    by_class: Mapping[str, ByEncoder], vectors: Tensor, start: Tensor | None, unscored: str, rounding: float = 0
+) -> dict[str, Any]:
+    """The first evaluator in `by_class` decides. `vectors` and `start` are features, and `unscored` says what lacks.
+
+    `rounding` is the relative error of features that were not computed in float32.
+    """
     verdict: dict[str, Any] = {"summary": "", "outcome": "unscored", "interval": None, "images": 0, "best": TRAINED}
     notes: list[str] = []
     if by_class:
@@ -31,7 +36,7 @@ def judge(by_class: Mapping[str, ByEncoder], vectors: Tensor, start: Tensor | No
         verdict["summary"] = f"{unscored}: {_ranks(vectors, start)}"
     worse = verdict["outcome"] == "worse"
     # An encoder that learnt a few classes well has few dimensions left, and is none the worse for it.
-    collapsed = is_constant(vectors) or (verdict["outcome"] != "better" and has_lost_its_rank(vectors, start))
+    collapsed = is_constant(vectors) or (verdict["outcome"] != "better" and has_lost_its_rank(vectors, start, rounding))
     if collapsed:
         cause = "it gives all images nearly the same features"
         if by_class and not is_constant(vectors):
@@ -50,11 +55,11 @@ def is_constant(vectors: Tensor) -> bool:
     return len(vectors) > 1 and (not vectors.isfinite().all() or _spread(vectors) < COLLAPSED_SPREAD)
 
 
-def has_lost_its_rank(vectors: Tensor, start: Tensor | None = None) -> bool:
+def has_lost_its_rank(vectors: Tensor, start: Tensor | None = None, rounding: float = 0) -> bool:
     """Whether the features vary along hardly more than one direction, or along a tenth of those of the start."""
     if min(vectors.shape) < 16:
         return False
-    rank = _rank(vectors, centred=True)
+    rank = _rank(vectors, centred=True, rounding=rounding)
     return rank < COLLAPSED_RANK or (start is not None and rank < COLLAPSED_SHARE * _rank(start, centred=True))
 
 
@@ -123,7 +128,7 @@ def _margin(measurement: Measurement, change: Comparison) -> str:
 
 def _identity(measurement: Measurement) -> str:
     """The same for runs that scored the same images, so that `compare` can tell those that did not."""
-    keys = measurement.vectors.splits.keys
+    keys = measurement.splits.keys
     scored = sorted(keys[row] for fold in measurement.folds for row in fold.val.tolist())
     return hashlib.sha256(ascii(scored).encode()).hexdigest()[:12]
 
@@ -133,9 +138,11 @@ def _ranks(vectors: Tensor, start: Tensor | None, centred: bool = False) -> str:
     return f"the features use {_rank(vectors, centred):.1f} of {vectors.shape[1]} dimensions{before}"
 
 
-def _rank(vectors: Tensor, centred: bool) -> float:
+def _rank(vectors: Tensor, centred: bool, rounding: float = 0) -> float:
+    """Directions that rounding alone would give do not count: noise has singular values up to s (√rows + √columns)."""
     vectors = vectors[:: len(vectors) // 5000 + 1].nan_to_num()
-    return effective_rank(vectors - vectors.mean(0) if centred else vectors)
+    noise = rounding * vectors.square().mean().sqrt().item() * sum(side**0.5 for side in vectors.shape)
+    return effective_rank(vectors - vectors.mean(0) if centred else vectors, noise)
 
 
 def _spread(vectors: Tensor) -> float:

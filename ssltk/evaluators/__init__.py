@@ -1,1 +1,1 @@
-"""Evaluators, one a file, and the searches and probes that they share."""
+"""Evaluators, one a file."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
-from ssltk.evaluators.nearest import nearest
+from ssltk.inference.neighbours import nearest
 
 
 class Knn(Evaluator):
@@ -20,7 +20,7 @@ class Knn(Evaluator):
     needs = "labels"
 
     def __init__(self, context: Context, *, k: PositiveInt = 20, temperature: PositiveFloat = 0.1) -> None:
-        self.k, self.temperature = k, temperature
+        self.k, self.temperature, self.device = k, temperature, context.device
 
     def score(self, train: Features, val: Features) -> Scores:
         predictions = self._vote(train, val.vectors)
@@ -35,7 +35,7 @@ class Knn(Evaluator):
         return {**scores, "predictions": predictions.tolist(), "settings": {"k": k}, "notes": notes}
 
     def _vote(self, bank: Features, queries: Tensor) -> Tensor:
-        cosines, rows = nearest(bank.vectors, queries, min(self.k, len(bank)))
+        cosines, rows = nearest(bank.vectors, queries, min(self.k, len(bank)), self.device)
         weights = ((cosines - cosines[:, :1]) / self.temperature).exp()
         votes = torch.zeros(len(queries), len(bank.class_names)).scatter_add_(1, bank.labels[rows], weights)
         return votes.argmax(1)

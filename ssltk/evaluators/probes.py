@@ -1,22 +1,16 @@
-"""Linear probes on cached features. A whole grid of L2 penalties trains at once, as one wide layer."""
+"""The linear probe that several evaluators share: logistic regression, with its penalty tuned."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
-from ssltk import console
 from ssltk.contracts.evaluator import Features
-from ssltk.evaluators.preconditioner import Whitening
+from ssltk.tasks.logistic import Logistic, fit_logistic
 
 PENALTIES, USUAL_PENALTY = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6), 1e-2
 FEWEST_TO_TUNE, MOST_CLASSES_TO_TUNE = 200, 200
-BATCH = 1024
-# A small set gets more than its epochs: up to these steps, for as long as they take under so many multiplications.
-AMPLE_STEPS, AMPLE_WORK = 300, 2e11
 
 Targets = Callable[[Features], Tensor]
 """Class indices [images] for a softmax, or label sets [images, classes] for a sigmoid each."""
@@ -54,51 +48,6 @@ def _best_penalty(train: Features, targets: Targets, classes: int, epochs: int, 
     return PENALTIES[merits.index(max(merits))]
 
 
-def _fit(
-    train: Features, targets: Tensor, classes: int, penalties: Sequence[float], epochs: int
-) -> Callable[[Tensor], Tensor]:
-    """Minimise the mean loss + penalty / 2 |W|² on standardised features, by preconditioned SGD with momentum."""
-    whitening = Whitening(train.vectors if train.augmented is None else train.augmented.flatten(0, 1))
-    decay = torch.tensor(penalties).repeat_interleave(classes)
-    # Along each principal axis the step is the inverse of a bound on the curvature, so all axes converge alike.
-    pace = 1 / (0.1 * whitening.variances[:, None] + decay + 1e-5)
-    weights, bias = torch.zeros_like(pace), torch.zeros(len(decay))
-    velocity, bias_velocity = torch.zeros_like(weights), torch.zeros_like(bias)
-
-    def logits_of(inputs: Tensor) -> Tensor:
-        return whitening.times(inputs, weights).add_(bias).unflatten(1, (-1, classes))
-
-    batches = math.ceil(len(train) / BATCH)
-    affordable = int(AMPLE_WORK / (len(train) / batches * weights.numel()))
-    steps = max(epochs * batches, min(AMPLE_STEPS, max(affordable, AMPLE_STEPS // 5)))
-    generator = torch.Generator().manual_seed(0)
-    order: list[Tensor] = []
-    with console.progress("probe", steps) as advance:
-        for step in range(steps):
-            order = order or list(torch.randperm(len(train), generator=generator).chunk(batches))
-            rows = order.pop()
-            inputs = whitening.standardised(_drawn(train, rows, generator))
-            errors = _errors(logits_of(inputs), targets[rows]).flatten(1).div_(len(rows))
-            gradient = whitening.gradient(inputs, errors).addcmul_(weights, decay)
-            rate = 0.1 * (1 + math.cos(math.pi * step / steps)) / 2
-            weights.sub_(velocity.mul_(0.9).addcmul_(gradient, pace), alpha=rate)
-            bias.sub_(bias_velocity.mul_(0.9).add_(errors.sum(0), alpha=10), alpha=rate)
-            advance(1)
-    return lambda vectors: rearrange(logits_of(whitening.standardised(vectors)), "b g c -> g b c")
-
-
-def _drawn(train: Features, rows: Tensor, generator: torch.Generator) -> Tensor:
-    if train.augmented is None:
-        return train.vectors[rows]
-    return train.augmented[rows, torch.randint(train.augmented.shape[1], rows.shape, generator=generator)]
-
-
-def _errors(logits: Tensor, targets: Tensor) -> Tensor:
-    """The loss's gradient with respect to the logits [images, penalties, classes], which it may overwrite."""
-    if targets.ndim == 2:
-        return (logits.sigmoid() - targets[:, None]) * (targets[:, None] >= 0)
-    # Without the floor, the least likely classes get denormal numbers, which a CPU multiplies slowly.
-    errors = logits.sub_(logits.amax(-1, keepdim=True)).clamp_(min=-30).exp_()
-    errors /= errors.sum(-1, keepdim=True)
-    errors[torch.arange(len(targets)), :, targets] -= 1
-    return errors
+def _fit(train: Features, targets: Tensor, classes: int, penalties: Sequence[float], epochs: int) -> Logistic:
+    vectors = train.vectors if train.augmented is None else train.augmented
+    return fit_logistic(vectors, targets, classes, penalties, epochs)

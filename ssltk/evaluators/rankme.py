@@ -8,9 +8,10 @@ from ssltk.contracts.evaluator import Evaluator, Features, Scores
 MOST_ROWS = 25_600
 
 
-def effective_rank(vectors: Tensor) -> float:
-    """exp of the entropy of the normalised singular values."""
+def effective_rank(vectors: Tensor, floor: float = 0) -> float:
+    """exp of the entropy of the normalised singular values, of those that reach `floor`."""
     singular = torch.linalg.svdvals(vectors[:: len(vectors) // (MOST_ROWS + 1) + 1].float()).double()
+    singular = singular[singular >= floor]
     return torch.special.entr(singular / singular.sum()).sum().exp().item() if singular.sum() > 0 else 0.0
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores
-from ssltk.evaluators.preconditioner import Whitening
+from ssltk.tasks.preconditioner import Whitening
 
 MOST_ITERATIONS = 300
 

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ssltk.contracts.encoder import WEIGHTS
 from ssltk.recipe.differences import bears_on_training
 from ssltk.recipe.merge import leaves
+from ssltk.recipe.model_folders import LOCAL, weights_folder
 from ssltk.recipe.objects import Given
 from ssltk.recipe.reader import is_path_key
 from ssltk.recipe.resolved import Recipe
@@ -67,13 +69,13 @@ def _digest(value: Any) -> str | None:
         for tensor in (*value.parameters(), *value.buffers()):
             digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
-    if not isinstance(value, str) or not os.path.isabs(path := value.removeprefix("local-dir:")):
+    if not isinstance(value, str) or not os.path.isabs(value.removeprefix(LOCAL)):
         return None
-    for file in (path, f"{path}/model.safetensors", f"{path}/encoder/model.safetensors"):
-        if os.path.isfile(file):
-            with open(file, "rb") as stream:
-                return hashlib.file_digest(stream, "sha256").hexdigest()
-    return None
+    file = folder / WEIGHTS if (folder := weights_folder(value)) else value
+    if not os.path.isfile(file):
+        return None
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _files_beside(cls: type) -> list[Path]:

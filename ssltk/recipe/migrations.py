@@ -3,18 +3,22 @@
 import copy
 from typing import Any
 
-from ssltk.recipe.merge import DEFAULT_NAMES, Table, merge
+from ssltk.recipe.merge import DEFAULT_NAMES, Table, leaves, merge
 
-FORMAT = 2
+FORMAT = 3
+
+RETIRED: dict[str, tuple[bool, str]] = {
+    "data.literal": (True, "its images are found as any others are now, and were not compared with those it began on"),
+    "train.noisy_teachers": (True, "moving averages and frozen modules no longer have dropout"),
+    "optimizer.use_no_weight_decay": (False, "what the model exempts from weight decay no longer decays"),
+    "encoder.whole_patches": (False, ""),
+}
+"""Keys that format 2 had. Each has the value that format 1 meant, and what now differs for a run that had it."""
 
 # Format 1 stored every option that it had, so these are options that came later, or whose defaults have changed.
-_SETTINGS_OF_FORMAT_1: dict[str, Table] = {
-    "data": {"literal": True, "range": "image"},
-    "optimizer": {"use_no_weight_decay": False},
-    "train": {"noisy_teachers": True},
-}
+_SETTINGS_OF_FORMAT_1: dict[str, Table] = {"data": {"literal": True, "range": "image"}}
 _COMPONENTS_OF_FORMAT_1: dict[tuple[str, str], Table] = {
-    ("encoder", "timm"): {"pretrained": False, "whole_patches": False},
+    ("encoder", "timm"): {"pretrained": False},
     ("head", "simsiam"): {"pairs": [["x1", "x2"], ["x2", "x1"]]},
     ("head", "simclr"): {"views": ["x1", "x2"]},
     ("constraint", "r2s"): {"literal": True, "alpha": 1.0, "weight": 1.0},
@@ -41,9 +45,29 @@ _LAYERWISE = (
 
 def migrated(table: Table) -> Table:
     """Any other format than an earlier one is left for the validation to judge."""
-    if table.get("format") != 1:
-        return table
-    table = merge({}, table) | {"format": FORMAT}
+    if table.get("format") == 1:
+        table = _from_format_1(merge({}, table))
+    return _from_format_2(merge({}, table)) if table.get("format") == 2 else table
+
+
+def retired_in(table: Table) -> dict[str, str]:
+    """The keys of a table of an earlier format whose behaviour is gone, each with what happens instead."""
+    values = dict(leaves(table))
+    gone = {key: now for key, (old, now) in RETIRED.items() if table.get("format") == 1 or values.get(key) is old}
+    return {key: now for key, now in gone.items() if now}
+
+
+def _from_format_2(table: Table) -> Table:
+    """Its classes stay as they were spelt."""
+    data = table.setdefault("data", {})
+    _fill(data, {"spelling": "exact" if isinstance(data, dict) and data.get("literal") else "cells"})
+    for section, _, key in (key.partition(".") for key in RETIRED):
+        if isinstance(table.get(section), dict):
+            table[section].pop(key, None)
+    return table | {"format": 3}
+
+
+def _from_format_1(table: Table) -> Table:
     for section, options in _SETTINGS_OF_FORMAT_1.items():
         _fill(table.setdefault(section, {}), options)
     components = [(kind, DEFAULT_NAMES[kind], table.setdefault(kind, {})) for kind in ("encoder", "head")]
@@ -52,10 +76,10 @@ def migrated(table: Table) -> Table:
     for kind, usual_name, options in components:
         if isinstance(options, dict):
             _fill(options, _COMPONENTS_OF_FORMAT_1.get((kind, str(options.get("name", usual_name))), {}))
-    optimizer = table["optimizer"]
+    optimizer = table.get("optimizer")
     if isinstance(optimizer, dict) and optimizer.get("name") in _LAYERWISE:
         _fill(optimizer.setdefault("args", {}), {"always_adapt": False})
-    return table
+    return table | {"format": 2}
 
 
 def _fill(table: Any, options: Table) -> None:

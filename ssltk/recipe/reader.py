@@ -14,6 +14,7 @@ from ssltk.errors import OptionError, UserError, unknown
 from ssltk.recipe.marks import Mark
 from ssltk.recipe.merge import Table, leaves, merge, renames
 from ssltk.recipe.migrations import migrated
+from ssltk.recipe.model_folders import LOCAL, weights_folder
 from ssltk.recipe.objects import Given, is_plain
 from ssltk.recipe.settings import marks_of
 
@@ -93,7 +94,7 @@ def find_recipe(name: str | Path, beside: Path | None = None) -> Path:
 def read_recipe(file: Path, descendants: tuple[Path, ...] = ()) -> MergedRecipe:
     if file in descendants:
         raise UserError(f"recipes extend each other in a circle: {' -> '.join(map(shown, (*descendants, file)))}.")
-    table = _parse_file(file)
+    table = parse_file(file)
     parent = table.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f'{shown(file)}: extends: give one recipe, as in extends = "byol.toml".')
@@ -126,7 +127,7 @@ def shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _parse_file(file: Path) -> Table:
+def parse_file(file: Path) -> Table:
     if file.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{shown(file)} is over 1 MiB, which is too large for a recipe.")
     try:
@@ -194,18 +195,14 @@ def _anchor_paths(value: Any, origin: Path | None, key: str = "") -> Any:
         return {name: _anchor_paths(item, origin, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchor_paths(item, origin, key) for item in value]
-    if isinstance(value, str) and Mark.MODEL in marks_of(key) and value.startswith("local-dir:"):
-        return f"local-dir:{_anchor(value.removeprefix('local-dir:'), origin, key)}"
-    if isinstance(value, str) and Mark.MODEL in marks_of(key) and _is_model_folder(value, origin):
-        return _anchor(value, origin, key)
+    if isinstance(value, str) and Mark.MODEL in marks_of(key):
+        if value.startswith(LOCAL):
+            return LOCAL + _anchor(value.removeprefix(LOCAL), origin, key)
+        if weights_folder(value, origin.parent if origin else Path.cwd()):
+            return _anchor(value, origin, key)
     if isinstance(value, str) and is_path_key(key) and not re.match(r"sample:|pipe:|[\w+:]+://", value):
         return _anchor(value, origin, key)
     return value
-
-
-def _is_model_folder(text: str, origin: Path | None) -> bool:
-    folder = (origin.parent if origin else Path.cwd()) / os.path.expanduser(text)
-    return any(os.path.isfile(folder / name) for name in ("recipe.toml", "model.safetensors"))
 
 
 def _anchor(text: str, origin: Path | None, key: str) -> str:

@@ -12,9 +12,10 @@ from torch import nn
 from ssltk.contracts.context import Context
 from ssltk.errors import OptionError, UserError, under, unknown
 from ssltk.recipe import settings
-from ssltk.recipe.merge import DEFAULT_NAMES, Table, merge
+from ssltk.recipe.data_settings import DataSettings, must_be_table
+from ssltk.recipe.merge import DEFAULT_NAMES, Table, leaves, merge
 from ssltk.recipe.migrations import FORMAT
-from ssltk.recipe.objects import Given, is_plain, name_of
+from ssltk.recipe.objects import PREFIX, Given, is_plain, name_of
 from ssltk.recipe.options import options_of, validate
 from ssltk.recipe.reader import MergedRecipe
 from ssltk.registry import KINDS, Registry
@@ -50,36 +51,73 @@ class Choice(Generic[Common]):
         return {"name": self.name, **vars(self.common), **self.options}
 
 
-class Recipe:
+class ScoringRecipe(DataSettings):
+    """The part of a recipe that scoring an encoder needs."""
+
     def __init__(self, merged: MergedRecipe, registry: Registry | None = None) -> None:
-        self.merged = merged
+        super().__init__(merged, registry)
+        self.evaluation = self.section("evaluation", settings.Evaluation)
+        evaluators = self.table_at("evaluators") if "evaluators" in merged.table else DEFAULT_EVALUATORS
+        self.evaluators = self._collection("evaluator", "evaluators", evaluators, settings.Readout)
+
+    def models(self) -> list[object]:
+        """Every value that could name a model which has a part in the scores."""
+        return list(self.evaluation.baselines)
+
+    def _collection(self, kind: str, key: str, tables: Table, common: type[Common]) -> dict[str, Choice[Common]]:
+        for label, table in tables.items():
+            if table is False:  # It removed nothing, so it may be a misspelling.
+                with under(f"{key}.{label}"):
+                    self.registry.find(kind, label)
+        wanted = {label: table for label, table in tables.items() if table is not False}
+        return {label: self._choose(kind, f"{key}.{label}", table, common) for label, table in wanted.items()}
+
+    def _choose(self, kind: str, key: str, table: Any, common: Any) -> Choice[Any]:
+        table = dict(must_be_table(table, key))
+        with under(f"{key}.name" if "name" in table else key):
+            name, cls = self._find(kind, table.pop("name", DEFAULT_NAMES.get(key, key.rpartition(".")[2])))
+        if taken := [option for option in options_of(cls) if option == "name" or option in options_of(common)]:
+            problem = f"{cls.__module__}.{cls.__name__} has an option '{taken[0]}', which ssltk keeps for every {kind}."
+            raise OptionError(key, f"{problem} Rename the argument.")
+        if common is settings.Weighting:
+            table = {"weight": cls.default_weight, "ramp": cls.default_ramp, **table}
+        options, shared = validate(table, key, cls, common)
+        for option, value in options.items():
+            if isinstance(value, Path):
+                options[option] = self.merged.folder_of(f"{key}.{option}") / value.expanduser()
+        with under(key):
+            return Choice(key, name, cls, options, common(**shared))
+
+    def _find(self, kind: str, name: Any) -> tuple[str, Any]:
+        if str(name).startswith(PREFIX):
+            raise UserError(f"'{name}' was given as a class in Python. Give it again, in the overrides.")
+        if not isinstance(name, Given):
+            return str(name), self.registry.find(kind, str(name))
+        if not (isinstance(name.value, type) and issubclass(name.value, KINDS[kind])):
+            raise UserError(f"give a name, or a subclass of ssltk.{KINDS[kind].__name__}.")
+        return name_of(name.value), name.value
+
+
+class Recipe(ScoringRecipe):
+    def __init__(self, merged: MergedRecipe, registry: Registry | None = None) -> None:
         for key in merged.table:
             if key not in SECTIONS:
                 raise OptionError(key, unknown("key", key, SECTIONS[1:]) + _home_of(key))
         if merged.table.get("format", FORMAT) != FORMAT:
             raise OptionError("format", f"this ssltk reads recipes of formats 1 to {FORMAT}. Upgrade ssltk.")
-        self.plugins, self.output = merged.table.get("plugins") or [], merged.table.get("output")
-        if not isinstance(self.plugins, list) or not all(isinstance(file, str) for file in self.plugins):
-            raise OptionError("plugins", 'give a list of files, as in plugins = ["my_idea.py"].')
-        if not isinstance(self.output, str | None):
-            raise OptionError("output", "give the path of a folder.")
-        self.registry = registry or Registry(self.plugins)
-
-        self.data = self._settings("data", settings.Data)
-        self.train = self._settings("train", settings.Train)
-        self.evaluation = self._settings("evaluation", settings.Evaluation)
-        self.optimizer_name = self._name("optimizer", _optimizer_names(self._table("optimizer")))
-        self.optimizer = self._settings("optimizer", settings.Optimizer)
+        super().__init__(merged, registry)
+        self.optimizer_name = self._name("optimizer", _optimizer_names(self.table_at("optimizer")))
+        self.optimizer = self.section("optimizer", settings.Optimizer)
         self.schedule_name = self._name("schedule", list(SCHEDULES))
-        self.schedule = self._settings("schedule", settings.Schedule)
-        self.chooses_size = self._table("views").get("size") == "auto"
-        views = {key: value for key, value in self._table("views").items() if (key, value) != ("size", "auto")}
+        self.schedule = self.section("schedule", settings.Schedule)
+        self.chooses_size = self.table_at("views").get("size") == "auto"
+        views = {key: value for key, value in self.table_at("views").items() if (key, value) != ("size", "auto")}
         self.views = self._choose("view_generator", "views", views, settings.Nothing)
-        self.encoder = self._choose("encoder", "encoder", self._table("encoder"), settings.Nothing)
-        self.head = self._choose("head", "head", self._table("head"), settings.Weighting)
-        self.constraints = self._collection("constraint", "constraints", self._table("constraints"), settings.Weighting)
-        evaluators = self._table("evaluators") if "evaluators" in merged.table else DEFAULT_EVALUATORS
-        self.evaluators = self._collection("evaluator", "evaluators", evaluators, settings.Readout)
+        self.encoder = self._choose("encoder", "encoder", self.table_at("encoder"), settings.Nothing)
+        self.head = self._choose("head", "head", self.table_at("head"), settings.Weighting)
+        self.constraints = self._collection(
+            "constraint", "constraints", self.table_at("constraints"), settings.Weighting
+        )
         if isinstance(shared := self.views.options.get("augmentations"), dict):
             self.views.options["augmentations"] = self._augmentations(shared)
 
@@ -95,6 +133,14 @@ class Recipe:
             label: _as_toml(choice.table()) | {"name": tables[label].get("name", choice.name)}
             for label, choice in chosen.items()
         }
+
+    def models(self) -> list[object]:
+        return [*super().models(), *self.sources_of_weights()]
+
+    def sources_of_weights(self) -> list[object]:
+        """Every option that could name the model that the run starts from, or one that teaches it."""
+        choices = [self.encoder, self.head, *self.constraints.values()]
+        return [value for choice in choices for _, value in leaves(choice.options)]
 
     def build_augmentation(self, label: str, table: Table, context: Context) -> Any:
         """Build one entry of a view generator's table of augmentations."""
@@ -126,51 +172,11 @@ class Recipe:
             }
         )
 
-    def _table(self, key: str) -> Table:
-        return _must_be_table(self.merged.table.get(key) or {}, key)
-
     def _name(self, key: str, known: list[str]) -> str:
-        name = str(self._table(key).get("name", DEFAULT_NAMES[key]))
+        name = str(self.table_at(key).get("name", DEFAULT_NAMES[key]))
         if name not in known:
             raise OptionError(f"{key}.name", unknown(key, name, known))
         return name
-
-    def _settings(self, key: str, cls: type[Common]) -> Common:
-        table = {name: value for name, value in self._table(key).items() if name != "name" or key not in DEFAULT_NAMES}
-        table = {name: value for name, value in table.items() if value is not False or name not in ("train", "val")}
-        with under(key):
-            return cls(**validate(table, key, cls)[0])
-
-    def _collection(self, kind: str, key: str, tables: Table, common: type[Common]) -> dict[str, Choice[Common]]:
-        for label, table in tables.items():
-            if table is False:  # It removed nothing, so it may be a misspelling.
-                with under(f"{key}.{label}"):
-                    self.registry.find(kind, label)
-        wanted = {label: table for label, table in tables.items() if table is not False}
-        return {label: self._choose(kind, f"{key}.{label}", table, common) for label, table in wanted.items()}
-
-    def _choose(self, kind: str, key: str, table: Any, common: Any) -> Choice[Any]:
-        table = dict(_must_be_table(table, key))
-        with under(f"{key}.name" if "name" in table else key):
-            name, cls = self._find(kind, table.pop("name", DEFAULT_NAMES.get(key, key.rpartition(".")[2])))
-        if taken := [option for option in options_of(cls) if option == "name" or option in options_of(common)]:
-            problem = f"{cls.__module__}.{cls.__name__} has an option '{taken[0]}', which ssltk keeps for every {kind}."
-            raise OptionError(key, f"{problem} Rename the argument.")
-        if common is settings.Weighting:
-            table = {"weight": cls.default_weight, "ramp": cls.default_ramp, **table}
-        options, shared = validate(table, key, cls, common)
-        for option, value in options.items():
-            if isinstance(value, Path):
-                options[option] = self.merged.folder_of(f"{key}.{option}") / value.expanduser()
-        with under(key):
-            return Choice(key, name, cls, options, common(**shared))
-
-    def _find(self, kind: str, name: Any) -> tuple[str, Any]:
-        if not isinstance(name, Given):
-            return str(name), self.registry.find(kind, str(name))
-        if not (isinstance(name.value, type) and issubclass(name.value, KINDS[kind])):
-            raise UserError(f"give a name, or a subclass of ssltk.{KINDS[kind].__name__}.")
-        return name_of(name.value), name.value
 
 
 def _optimizer_names(table: Table) -> list[str]:
@@ -179,15 +185,6 @@ def _optimizer_names(table: Table) -> list[str]:
     import timm.optim  # It imports torch's compiler, which a command that trains nothing never needs.
 
     return list(map(str, timm.optim.list_optimizers()))
-
-
-def _must_be_table(value: Any, key: str) -> Table:
-    if isinstance(value, Given):
-        raise OptionError(key, f"give a component's class, not a {type(value.value).__name__}: the run builds it.")
-    if not isinstance(value, dict):
-        example = f'{key}.name = "{value}"' if isinstance(value, str) else f"{key} = {{option = value}}"
-        raise OptionError(key, f"this is a table of options. Write {example}.")
-    return value
 
 
 def _home_of(key: str) -> str:

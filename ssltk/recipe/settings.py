@@ -32,10 +32,10 @@ class Data:
     columns: Annotated[dict[str, str | int], OF_ONE_SET] = field(default_factory=dict)
     root: Annotated[str | None, PATH, OF_ONE_SET] = None
     minus_one: Annotated[Literal["auto", "unlabelled", "class"], OF_ONE_SET] = "auto"
+    spelling: Annotated[Literal["auto", "exact", "cells"], OF_ONE_SET] = "auto"
     channels: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
     range: tuple[float, float] | tuple[tuple[float, float], ...] | Literal["image"] | None = None
     align_domains: Annotated[bool, SCORING] = False
-    literal: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,6 @@ class Optimizer:
     lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
     decay_all: bool = False
-    use_no_weight_decay: bool = True
     momentum: Share = 0.9
     clip_norm: PositiveFloat | None = None
     encoder_lr_scale: NonNegativeFloat | None = None
@@ -80,7 +79,6 @@ class Train:
     log_every: Annotated[PositiveInt, INCIDENTAL] = 10
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], INCIDENTAL] = ()
     profile: Annotated[bool, INCIDENTAL] = False
-    noisy_teachers: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs and self.steps:

@@ -1,14 +1,13 @@
-"""Fill a template, with everything escaped and no secret, and write the page."""
+"""Fill a template, with everything escaped and no secret."""
 
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ssltk import files, urls
+from ssltk import urls
 
 
-def render(template: str, file: Path, ours: files.Ours | None = None, /, **content: Any) -> None:
+def render(template: str, /, **content: Any) -> str:
     environment = Environment(
         loader=PackageLoader("ssltk.report"),
         autoescape=True,
@@ -16,6 +15,4 @@ def render(template: str, file: Path, ours: files.Ours | None = None, /, **conte
         trim_blocks=True,
         finalize=lambda value: urls.cleaned(value) if type(value) is str else value,
     )
-    page = environment.get_template(template).render(**content)
-    with files.replacing(file, ours) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
+    return environment.get_template(template).render(**content)

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
+from ssltk import files
 from ssltk.contracts.batch import View
 from ssltk.contracts.terms import Scatter
 from ssltk.data.bands import Bands
-from ssltk.data.records import in_order
+from ssltk.data.records import Record, in_order
 from ssltk.data.unreadable import Skipped
 from ssltk.evaluation.pictures import Pictures
 from ssltk.evaluation.results import advice_in, score_tables, start_name
-from ssltk.evaluators.nearest import nearest
+from ssltk.inference.neighbours import nearest
 from ssltk.report import plots, tables
 from ssltk.report.html import render
 from ssltk.report.tsne import tsne
@@ -42,9 +43,8 @@ def write_report(
     if pictures.classified:
         evaluator, measurement = pictures.classified
         classes = tables.class_table(evaluator, measurement, results[evaluator].get("untrained", {}).get("classes", {}))
-    render(
+    page = render(
         "report.html",
-        folder.report,
         title=folder.path.name,
         verdict=results["verdict"],
         advice=advice_in(results),
@@ -63,6 +63,7 @@ def write_report(
         skipped=list(islice(skipped.reasons.items(), MOST_SKIPPED)),
         recipe=folder.recipe.read_text(encoding="utf-8"),
     )
+    files.write_text(folder.report, page)
 
 
 def _curves(metrics: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
@@ -91,15 +92,15 @@ def _examples(view: View, bands: Bands) -> list[str]:
         hidden = F.interpolate(view.mask[:EXAMPLES].cpu().float().view(-1, 1, side, side), pixels.shape[-1])
         pixels = pixels.masked_fill(hidden.bool(), 128)
     small = F.interpolate(pixels, min(pixels.shape[-1], 96), mode="bilinear", antialias=True)
-    return [plots.picture_url(image.numpy()) for image in small]
+    return [plots.picture_url(to_pil_image(image)) for image in small]
 
 
 def _maps(pictures: Pictures, scatters: Sequence[Scatter]) -> Iterator[dict[str, Any]]:
-    if len(pictures.records) >= FEWEST_TO_MAP:
-        points = tsne(pictures.vectors)
+    if len(pictures.shown.records) >= FEWEST_TO_MAP:
+        points = tsne(pictures.shown.vectors)
         colourings = {
-            "class": [record.classes[0] if record.classes else None for record in pictures.records],
-            "domain": [record.domain for record in pictures.records],
+            "class": [record.classes[0] if record.classes else None for record in pictures.shown.records],
+            "domain": [record.domain for record in pictures.shown.records],
         }
         maps = [_coloured(points, kind, names) for kind, names in colourings.items() if any(names)]
         yield from maps or [{"title": "Features", "url": plots.scatter(points, [0] * len(points)), "legend": []}]
@@ -126,20 +127,22 @@ def _legend(names: Sequence[str]) -> list[tuple[str, str]]:
 
 def _neighbours(pictures: Pictures) -> list[list[dict[str, str]]]:
     """Each row begins with its query, which has a label if any image has."""
-    rows = [row for row, record in enumerate(pictures.records) if record.classes] or range(len(pictures.records))
+    records, vectors = pictures.shown.records, pictures.shown.vectors
+    rows = [row for row, record in enumerate(records) if record.classes] or range(len(records))
     queries = [rows[place] for place in torch.linspace(0, len(rows) - 1, min(QUERIES, len(rows))).long()]
-    found: Tensor = nearest(pictures.vectors, pictures.vectors[queries], NEIGHBOURS + 1)[1]
+    found = nearest(vectors, vectors[queries], NEIGHBOURS + 1)[1]
+    lines = [
+        [records[row] for row in [query, *(other for other in others if other != query)][: NEIGHBOURS + 1]]
+        for query, others in zip(queries, found.tolist(), strict=True)
+    ]
+    thumbnails = iter(pictures.thumbnails([record for line in lines for record in line]))
 
-    def cell(row: int) -> dict[str, str]:
-        record = pictures.records[row]
+    def cell(record: Record) -> dict[str, str]:
         return {
-            "url": plots.picture_url(pictures.thumbnails[row].numpy()),
+            "url": plots.picture_url(next(thumbnails)),
             "name": record.path or record.key,
             "label": ", ".join(record.classes),
             "domain": record.domain or "",
         }
 
-    return [
-        [cell(row) for row in [query, *(other for other in others if other != query)][: NEIGHBOURS + 1]]
-        for query, others in zip(queries, found.tolist(), strict=True)
-    ]
+    return [[cell(record) for record in line] for line in lines]

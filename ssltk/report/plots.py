@@ -5,7 +5,6 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
-from einops import rearrange
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -28,10 +27,9 @@ def figure_url(figure: Figure) -> str:
     return _url(buffer, "png")
 
 
-def picture_url(pixels: np.ndarray) -> str:
-    """From uint8 [3, height, width]."""
+def picture_url(picture: Image.Image) -> str:
     buffer = io.BytesIO()
-    Image.fromarray(rearrange(pixels, "c h w -> h w c")).save(buffer, "JPEG", quality=90)
+    picture.save(buffer, "JPEG", quality=90)
     return _url(buffer, "jpeg")
 
 

@@ -13,9 +13,9 @@ from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.views import Augmentation, Draws, ViewGenerator
 from ssltk.encoders.layer_shapes import measure_layers
-from ssltk.encoders.loading import load_encoder
 from ssltk.errors import OptionError
 from ssltk.hardware.devices import to_channels_last
+from ssltk.inference.card import load_encoder
 from ssltk.layers import keeping_modes
 from ssltk.recipe import objects
 from ssltk.recipe.resolved import Recipe
@@ -109,8 +109,6 @@ def assemble(recipe: Recipe, context: Context) -> Method:
         terms.append(Weighted(name, choice.key, choice.build(context), choice.common))
         context = replace(context, head_projection_dim=getattr(terms[0].criterion, "projection_dim", None))
     objective = Objective(encoder, terms, views.groups, len(context.domains))
-    if recipe.train.noisy_teachers:
-        objective.train()
     return Method(views, objective, context, resolution)
 
 

@@ -36,7 +36,14 @@ class Checkpoints:
     def counters(self) -> dict[str, Any]:
         """All but the tensors of the latest checkpoint, or nothing."""
         latest = self.latest()
-        return files.read_json(latest / COUNTERS, FORMAT) if latest else {}
+        counters = files.read_json(latest / COUNTERS, FORMAT) if latest else {}
+        if counters.get("format") == 1 and ":" not in counters["data"]:  # A cached set's fingerprint had a dash.
+            counters["data"] = f"{'cached' if '-' in counters['data'] else 'streamed'}:{counters['data']}"
+        return counters
+
+    def amend(self, **entries: Any) -> None:
+        """Change some of the latest checkpoint's counters."""
+        files.write_json(self.all()[-1] / COUNTERS, self.counters() | entries)
 
     def due(self, step: int) -> bool:
         return step % self.every == 0 if self.every else time.monotonic() >= self._next_at

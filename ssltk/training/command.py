@@ -38,13 +38,14 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
         asked = Recipe(merged)
         stack.enter_context(using_cores(asked.train.threads))
         request = Request(asked)
-        # A run of format 1 may read the images otherwise, so it is looked for before they are opened.
-        known = RunFolder(Path(asked.output)) if asked.output else request.folder_of_format_1(file.stem, unchanged)
-        if known:
-            request = request.for_folder(known)
-        source = _open_training_set(request.recipe)
+        source = _open_training_set(asked)
         request.listing = source.fingerprint()
-        folder = known or request.default_folder(file.stem, unchanged)
+        folder = request.find_folder(file.stem, unchanged)
+        request = request.for_folder(folder)
+        if request.kept:
+            console.say("note", f"an earlier ssltk began {folder}, which keeps its own {', '.join(request.kept)}")
+        if any(key.startswith("data.") for key in request.kept):
+            source = _open_training_set(request.recipe)
         changes = request.check(folder)
         if changes or not folder.finished:
             settings = request.recipe.train

@@ -7,7 +7,7 @@ from typing import Any, cast
 import timm.optim
 import torch
 
-from ssltk import patches
+from ssltk import console, patches
 from ssltk.errors import OptionError, unknown
 from ssltk.recipe import settings
 from ssltk.training.objective import Objective
@@ -54,7 +54,7 @@ def _parameter_groups(objective: Objective, options: settings.Optimizer, layerwi
     special += [x | {"lr_scale": scale * x.get("lr_scale", 1), "encoder": True} for x in encoder.parameter_groups()]
     special += [group for term in objective.terms for group in term.criterion.parameter_groups()]
     own = {id(parameter): group for group in special for parameter in cast(Iterable, group["params"])}
-    declared = {f"encoder.{name}" for name in encoder.no_weight_decay()} if options.use_no_weight_decay else set()
+    declared = {f"encoder.{name}" for name in encoder.no_weight_decay()}
     groups: dict[tuple, dict[str, Any]] = {}
     for name, parameter in sorted(objective.named_parameters(), key=lambda item: item[0]):
         if not parameter.requires_grad:
@@ -100,6 +100,10 @@ def portable_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """How it computes is for this device to say, and not for the one that saved it."""
+    sizes = [[len(group["params"]) for group in groups] for groups in (state["param_groups"], optimizer.param_groups)]
+    if sizes[0] != sizes[1]:
+        console.say("note", "the checkpoint's optimiser grouped the parameters otherwise, so this one starts afresh")
+        return
     for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
         saved.update({key: group[key] for key in ("capturable", "fused", "foreach") if key in group})
     optimizer.load_state_dict(state)

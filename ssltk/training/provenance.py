@@ -2,45 +2,38 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ssltk import files, runs
-from ssltk.data.cached import CachedFeed
+from ssltk import console, files
 from ssltk.data.preloader import content_fingerprint
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
 from ssltk.evaluation.sets import open_sets
+from ssltk.recipe.migrations import retired_in
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
-from ssltk.training.summary import changes_in_words
-
-if TYPE_CHECKING:
-    from ssltk.training.run import Run
+from ssltk.training.request import Changes, Request, changes_in_words, was_read_otherwise
 
 
-def write(run: "Run") -> None:
-    """As training starts or resumes: the recipe, the plugins' code and provenance.json."""
-    folder, cached = run.folder, isinstance(run.feed, CachedFeed)
-    before: dict[str, Any] = folder.read_provenance() if run.saved else {"began_at_format": runs.FORMAT}
-    folder.write_recipe(run.recipe.table())
-    for code in run.request.code:
+def write(folder: RunFolder, request: Request, changes: Changes, step: int, **chosen: Any) -> None:
+    """As training starts or resumes: the recipe, the plugins' code, and what the run has `chosen`."""
+    before = folder.read_provenance() if step else {}
+    notes = [f"from step {step:,}, {now}" for now in retired_in(folder.as_written()).values()] if step else []
+    notes += changes_in_words(changes, step)
+    for note in notes:
+        console.say("note", note)
+    for code in request.code:
         with files.replacing(folder.plugins / code.name) as draft:
             draft.write_bytes(code.text)
-    withholds_labels = run.scorer.training_source is not run.source
     folder.record(
-        **run.request.provenance(),
+        **request.provenance(),
         folder=os.path.abspath(folder.path),
-        began_at_format=before.get("began_at_format", 1),
-        changes=[*before.get("changes", []), *changes_in_words(run.changes, run.saved.get("step", 0))],
+        changes=[*before.get("changes", []), *notes],
         diverged=False,
         trackers=before.get("trackers", {}),
-        data=fingerprint(run.source, cached) if withholds_labels else run.feed.fingerprint,
-        cached=cached,
-        bands=run.bands.as_json(),
-        channels=run.bands.count,
-        canvas=run.canvas,
-        size=run.context.size,
+        **chosen,
     )
+    folder.write_recipe(request.recipe.table())
 
 
 def scored_sets(recipe: Recipe, sets: Iterable[Source | None]) -> dict[str, str]:
@@ -58,7 +51,7 @@ def scored_sets(recipe: Recipe, sets: Iterable[Source | None]) -> dict[str, str]
 
 def check_unchanged(folder: RunFolder, recipe: Recipe, source: Source) -> None:
     provenance = folder.read_provenance()
-    if "scored" not in provenance:
+    if "scored" not in provenance or was_read_otherwise(folder):
         return
     before = {"data.train": provenance["data"], **provenance["scored"]}
     now = {"data.train": fingerprint(source, provenance["cached"]), **scored_sets(recipe, open_sets(recipe, source))}

@@ -11,10 +11,12 @@ from typing import Any
 from ssltk.errors import UserError
 from ssltk.recipe.differences import bears_on_training, differences
 from ssltk.recipe.identity import input_digests, plugin_code
+from ssltk.recipe.marks import Mark
 from ssltk.recipe.merge import Table, leaves
-from ssltk.recipe.migrations import migrated
+from ssltk.recipe.migrations import FORMAT, migrated, retired_in
 from ssltk.recipe.reader import SHIPPED, MergedRecipe, is_path_key, parse_overrides
 from ssltk.recipe.resolved import Recipe
+from ssltk.recipe.settings import keys_marked
 from ssltk.runs import RunFolder, without_secrets
 
 Changes = dict[str, tuple[Any, Any]]
@@ -30,25 +32,29 @@ class Request:
         self.recipe, self.code, self.inputs = recipe, plugin_code(recipe), input_digests(recipe)
         self.listing = ""
         """The training set's fingerprint, once that is open."""
+        self.kept: list[str] = []
+        """The keys that have a stored run's values, where the command alone would give them others."""
 
     def provenance(self) -> dict[str, Any]:
         code = [{"name": x.name, "sha256": x.digest, "trains": x.trains} for x in self.code]
-        return {"code": code, "inputs": self.inputs, "listing": self.listing}
+        return {"code": code, "inputs": self.inputs, "listing": self.listing, "kept": self.kept}
 
-    def folder_of_format_1(self, stem: str, unchanged: MergedRecipe) -> RunFolder | None:
-        """Its hash is of the overrides as they were typed. Options have been added, so its recipe is compared too."""
+    def find_folder(self, stem: str, unchanged: MergedRecipe) -> RunFolder:
+        """The `output`, or else a folder of format 1 that the same command made, or else the default one."""
+        if self.recipe.output:
+            return RunFolder(Path(self.recipe.output))
         runs = Path.cwd() / "runs"
-        old = [folder for folder in _siblings(runs, stem) if folder.has_work and _began_at_format_1(folder)]
-        if not old:
-            return None
-        then = self._with(_as_format_1(self.recipe.merged))
-        hashed = runs / _named(stem, then._overridden(_as_format_1(unchanged)))
-        for folder in sorted(old, key=lambda folder: folder.path != hashed):
-            if folder.path == hashed or not then._differences(folder, training_only=True):
-                return folder
-        return None
+        if earlier := [folder for folder in _siblings(runs, stem) if folder.has_work and _is_earlier(folder)]:
+            # Its hash is of the overrides as they were typed. Options have been added, so its recipe is compared too.
+            then = self._with(_as_format(1, self.recipe.merged))
+            changed = then._overridden(_as_format(1, unchanged))
+            hashed = runs / _named(stem, changed)
+            for folder in sorted(earlier, key=lambda folder: folder.path != hashed):
+                if folder.path == hashed or not then._differences(folder, training_only=True):
+                    return folder
+        return self._default_folder(stem, unchanged)
 
-    def default_folder(self, stem: str, unchanged: MergedRecipe) -> RunFolder:
+    def _default_folder(self, stem: str, unchanged: MergedRecipe) -> RunFolder:
         """runs/<stem>, with a hash if overrides change the training. A run that began under another hash is found."""
         changed, runs = self._overridden(unchanged), Path.cwd() / "runs"
         by_content = {key: self.inputs.get(key, new) for key, new in changed.items() if not is_path_key(key)}
@@ -60,20 +66,22 @@ class Request:
         return next((other for other in _siblings(runs, stem) if self._carries_on(other)), folder)
 
     def for_folder(self, folder: RunFolder) -> "Request":
-        """A run of format 1 goes on as it began, though defaults and shipped recipes have changed since."""
-        if not (folder.has_work and _began_at_format_1(folder)):
+        """A run that an earlier release began keeps its settings, though defaults and shipped recipes have changed."""
+        kept = set(folder.read_provenance().get("kept", ())) if folder.has_work else set()
+        if not (kept or (folder.has_work and _is_earlier(folder))):
+            return self
+        changes = self._changed_settings(folder, training_only=True)
+        if any(map(_KIND_OF_RUN.fullmatch, changes.keys() - kept)):
             return self
         merged, stored = self.recipe.merged, folder.stored()
-        origins = {key: file for key, file in merged.origins.items() if not file or not file.is_relative_to(SHIPPED)}
-        if origins == merged.origins:
-            return self._with(_as_format_1(merged))
-        if any(map(_KIND_OF_RUN.fullmatch, self._changed_settings(folder, training_only=True))):
-            return self
-        asked = {key: value for key, value in leaves(merged.table) if key in origins or is_path_key(key)}
+        own = {key for key, file in merged.origins.items() if not file or not file.is_relative_to(SHIPPED)}
+        asked = {key: value for key, value in leaves(merged.table) if key in own or is_path_key(key)}
         table = stored.changed(parse_overrides(asked), None).table
         for section in ("data", "evaluation"):  # Naming the training set again cleared the keys that go with it.
             table[section] = stored.table[section] | table[section]
-        return self._with(MergedRecipe(table, merged.origins))
+        request = self._with(MergedRecipe(table, merged.origins))
+        request.kept = list(differences(request.recipe.table(), self.recipe.table()))
+        return self if kept and not kept.issuperset(request.kept) else request
 
     def check(self, folder: RunFolder) -> Changes:
         """Refuse a folder that holds other work. What is returned lengthens the run, or follows a divergence."""
@@ -85,17 +93,21 @@ class Request:
         if folder.finished and not changes.keys() & LENGTH:
             changes = self._changes(folder, training_only=False)
         diverged = bool(folder.read_provenance().get("diverged"))
+        # A set that was read word for word may now need a key to be read at all.
+        free = LENGTH | (set(keys_marked(Mark.OF_ONE_SET)) if was_read_otherwise(folder) else set())
         refused = {
             key: values
             for key, values in changes.items()
-            if key not in LENGTH and not (diverged and _calms(key, *values))
+            if ".".join(key.split(".")[:2]) not in free and not (diverged and _calms(key, *values))
         }
         if refused:
             raise different_run(folder, refused)
         return changes
 
     def _with(self, merged: MergedRecipe) -> "Request":
-        return Request(Recipe(merged, self.recipe.registry))
+        request = Request(Recipe(merged, self.recipe.registry))
+        request.listing = self.listing
+        return request
 
     def _overridden(self, unchanged: MergedRecipe) -> dict[str, Any]:
         try:
@@ -108,7 +120,8 @@ class Request:
         provenance = folder.read_provenance()
         if provenance.get("listing") != self.listing:
             return False
-        changes = self._changes(folder, training_only=True)
+        request = self._with(_as_format(2, self.recipe.merged)) if _is_earlier(folder) else self.for_folder(folder)
+        changes = request._changes(folder, training_only=True)
         return not changes or (bool(provenance.get("diverged")) and all(_calms(key, *x) for key, x in changes.items()))
 
     def _changes(self, folder: RunFolder, training_only: bool) -> Changes:
@@ -183,12 +196,24 @@ def _calms(key: str, old: Any, new: Any) -> bool:
     return key == "train.precision" and new in ("fp32", "bf16")
 
 
-def _as_format_1(merged: MergedRecipe) -> MergedRecipe:
-    return MergedRecipe(migrated(merged.table | {"format": 1}), merged.origins)
+def changes_in_words(changes: Changes, step: int) -> list[str]:
+    return [
+        f"from step {step:,}, {key} is {'unset' if new is None else new}, not {'unset' if old is None else old}"
+        for key, (old, new) in changes.items()
+    ]
 
 
-def _began_at_format_1(folder: RunFolder) -> bool:
-    return folder.read_provenance().get("began_at_format", 1) == 1
+def was_read_otherwise(folder: RunFolder) -> bool:
+    """Whether its fingerprints are those of a way of reading images that is gone."""
+    return folder.has_work and "data.literal" in retired_in(folder.as_written())
+
+
+def _as_format(number: int, merged: MergedRecipe) -> MergedRecipe:
+    return MergedRecipe(migrated(merged.table | {"format": number}), merged.origins)
+
+
+def _is_earlier(folder: RunFolder) -> bool:
+    return folder.as_written().get("format", FORMAT) < FORMAT
 
 
 def _named(stem: str, changed: dict[str, Any]) -> str:

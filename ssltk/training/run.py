@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ from ssltk.training.metrics import Metrics, Pace
 from ssltk.training.optimizers import build_optimizer
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.replay import can_replay, wants_replay
-from ssltk.training.request import LENGTH, Changes, Request, different_run
+from ssltk.training.request import LENGTH, Changes, Request, different_run, was_read_otherwise
 from ssltk.training.trainer import Trainer, seed_globally
 
 Check = tuple[int, Callable[[], dict[str, float]]]
@@ -79,7 +80,8 @@ class Run:
         if recipe.chooses_size and not size:
             encoder: Any = recipe.encoder.cls
             size = encoder.view_size(recipe.encoder.options, source.longest_side() or None, self.device)
-        self.method = assemble(recipe, Context(source, size=size, channels=self.bands.count, images=source.length))
+        context = Context(source, size=size, channels=self.bands.count, images=source.length, device=self.device)
+        self.method = assemble(recipe, replace(context, settled=folder.has_work))
         self.objective, self.context = self.method.objective, self.method.context
         self.objective.encoder.extras["bands"] = self.bands.as_json()
         self.largest_view = max(self.context.views.values())
@@ -167,8 +169,7 @@ class Run:
             encoder = samples.finished_encoder(self.objective, self.scorer.training_source, self.bands, self.skipped)
             self._export(encoder, folder.encoder)
             views = samples.augmented(self.trainer, self._sample, self.batch_size)
-            with keeping_modes(encoder):
-                results, pictures = self.scorer.score_run(encoder, folder, views)
+            results, pictures = self.scorer.score_run(self.recipe, folder, encoder.pretrained, views)
             metrics = runs.read_metrics(folder.metrics)
             results["run"] = summary.facts(self, metrics)
             results["verdict"]["notes"] += summary.reviews(self, metrics, results)
@@ -250,7 +251,7 @@ class Run:
                 self._record_skipped()
             raise
         self.canvas = self.feed.canvas
-        if saved and not self.feed.continues(saved["data"]):
+        if saved and saved["data"] != self.feed.fingerprint and not was_read_otherwise(self.folder):
             raise UserError(
                 f"data.train has changed since {self.folder} was saved at step {saved['step']:,}. "
                 "Restore the data to resume, or set another output=DIR to start again."
@@ -263,7 +264,14 @@ class Run:
         if folder.finished:
             folder.results.replace(folder.path / f"results-{done:09d}.json")
             folder.report.unlink(missing_ok=True)
-        provenance.write(self)
+        if self.saved and was_read_otherwise(folder):
+            self.checkpoints.amend(data=self.feed.fingerprint)
+        cached, withholds_labels = isinstance(self.feed, CachedFeed), self.scorer.training_source is not self.source
+        data = provenance.fingerprint(self.source, cached) if withholds_labels else self.feed.fingerprint
+        images = {"bands": self.bands.as_json(), "channels": self.bands.count, "canvas": self.canvas}
+        provenance.write(
+            folder, self.request, self.changes, done, data=data, cached=cached, size=self.context.size, **images
+        )
         if not self.saved:
             folder.skipped.unlink(missing_ok=True)
             self._export(self.objective.encoder.start(), folder.start)

@@ -12,10 +12,10 @@ from ssltk.contracts.terms import Scatter
 from ssltk.data.bands import Bands
 from ssltk.data.sources import Source
 from ssltk.data.unreadable import Skipped
-from ssltk.encoders.framing import frame
 from ssltk.errors import UserError, under
 from ssltk.hardware import distributed
 from ssltk.hardware.precision import autocast
+from ssltk.inference.model import Model
 from ssltk.training.objective import Objective
 from ssltk.training.trainer import Trainer
 
@@ -43,7 +43,7 @@ def finished_encoder(objective: Objective, source: Source, bands: Bands, skipped
 
     def batches() -> Iterator[Tensor]:
         records = source.sample(STATISTICS_IMAGES, labelled_first=False)
-        framed = (pixels for _, pixels in frame(records, encoder, encoder.size, bands, skipped))
+        framed = (image.pixels for image in Model(encoder, bands).frame(records, skipped))
         while batch := list(islice(framed, 8 if device.type == "cpu" else 64)):
             yield to_floats(torch.stack(batch).to(device))
 

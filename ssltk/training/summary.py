@@ -14,7 +14,6 @@ from ssltk.evaluation.results import announce
 from ssltk.recipe.reader import shown
 from ssltk.runs import RunFolder
 from ssltk.training.objective import Weighted
-from ssltk.training.request import Changes
 from ssltk.views.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -42,10 +41,6 @@ def describe(run: "Run") -> None:
     if run.objective.encoder.size != run.context.size:
         size += f", to be scored and exported at {run.objective.encoder.size} px"
     console.say("plan", f"{run.trainer.steps:,} steps of {run.batch_size} images at {size}, into {run.folder}")
-    if run.saved and run.folder.read_provenance()["began_at_format"] == 1:
-        console.say("note", f"an earlier ssltk began this run, so it keeps the settings in {shown(run.folder.recipe)}")
-    for change in changes_in_words(run.changes, run.saved.get("step", 0)):
-        console.say("note", change)
 
 
 def _setup(run: "Run") -> Iterator[str]:
@@ -59,13 +54,6 @@ def _setup(run: "Run") -> Iterator[str]:
         yield "compiled"
     if run.trainer.executor.replayed:
         yield "replayed"
-
-
-def changes_in_words(changes: Changes, step: int) -> list[str]:
-    return [
-        f"from step {step:,}, {key} is {'unset' if new is None else new}, not {'unset' if old is None else old}"
-        for key, (old, new) in changes.items()
-    ]
 
 
 def facts(run: "Run", metrics: Lines) -> dict[str, Any]:

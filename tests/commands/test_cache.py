@@ -12,27 +12,28 @@ from collection import photo
 
 import ssltk
 from ssltk import UserError
-from ssltk.commands import features
-from ssltk.commands.cache import Cache
 from ssltk.data.records import Record
+from ssltk.inference import cache, features
+from ssltk.inference.cache import Cache
+from ssltk.inference.framing import Framing
 
 
 @pytest.fixture
 def computed(monkeypatch):
     """Gives the keys of the images that were decoded since it was last asked."""
-    keys, frame = [], features.frame
+    keys, read = [], Framing.read
 
-    def counting(*arguments):
-        for record, pixels in frame(*arguments):
-            keys.append(record.key)
-            yield record, pixels
+    def counting(framing, record, bands):
+        image = read(framing, record, bands)
+        keys.append(record.key)
+        return image
 
     def since():
         found = keys.copy()
         keys.clear()
         return found
 
-    monkeypatch.setattr(features, "frame", counting)
+    monkeypatch.setattr(Framing, "read", counting)
     return since
 
 
@@ -51,13 +52,39 @@ def test_every_command_reuses_the_features_even_after_a_move(pixels, photos, com
     moved = shutil.move(photos, "moved")
     ssltk.predict(pixels, moved, moved)
     ssltk.neighbours(pixels, moved, ["0/0.bmp"])
-    ssltk.embed(pixels, moved)
+    ssltk.embed(pixels, moved, overrides={"train.precision": "auto"})
+    ssltk.evaluate(pixels, {"data.train": moved})
     assert computed() == []
 
 
+def test_a_download_is_scored_once_for_all_runs(finished, train, computed):
+    train(f"evaluation.baselines=['{finished}']", "views.size=24", "train.steps=1")
+    assert len(computed()) == 2 * (96 + 36)
+    train(f"evaluation.baselines=['{finished}']", "views.size=24", "train.steps=2", "output=second")
+    assert len(computed()) == 96 + 36
+
+
+def test_features_of_one_precision_are_not_taken_for_another(photos):
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 16))
+    rough, exact = (
+        ssltk.embed(module, photos, overrides=["views.size=8", *x]).features for x in (["train.precision=bf16"], [])
+    )
+    assert torch.tensor(rough).bfloat16().float().equal(torch.tensor(rough))
+    assert 1e-5 < np.abs(rough - exact).max() < 0.02
+
+
+def test_a_value_that_was_damaged_in_the_cache_is_computed_again(pixels, photos, computed):
+    expected = ssltk.embed(pixels, photos).features
+    [file] = Path(os.environ["SSLTK_CACHE"]).iterdir()
+    file.write_bytes(file.read_bytes().replace(expected[3].tobytes(), bytes(expected[3].nbytes)))
+    computed()
+    assert np.array_equal(ssltk.embed(pixels, photos).features, expected)
+    assert len(computed()) == 1
+
+
 def test_a_changed_image_is_noticed_although_its_size_and_date_are_the_same(pixels, photos, computed, monkeypatch):
-    monkeypatch.setattr(features, "LARGE_FILE_BYTES", 0)
-    monkeypatch.setattr(features, "SETTLED_SECONDS", -1)
+    monkeypatch.setattr(cache, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(cache, "SETTLED_SECONDS", -1)
     before = ssltk.embed(pixels, photos).features
     computed()
     with monkeypatch.context() as patch:
@@ -99,11 +126,11 @@ def test_an_unreadable_image_is_skipped_alike_on_the_second_call(pixels, photos,
 
 def test_the_cache_stays_within_its_limit_and_keeps_the_newest(monkeypatch):
     monkeypatch.setenv("SSLTK_CACHE_GB", "0.001")
-    with closing(Cache()) as cache:
+    with closing(Cache()) as stored:
         for batch in range(30):
-            cache.put({f"{batch} {index}".encode(): bytes(1000) for index in range(100)})
-        assert list(cache.get([b"0 0", b"29 0"])) == [b"29 0"]
-        assert 0.5e6 < cache.file.stat().st_size <= 1e6
+            stored.put({f"{batch} {index}".encode(): bytes(1000) for index in range(100)})
+        assert list(stored.get([b"0 0", b"29 0"])) == [b"29 0"]
+        assert 0.5e6 < stored.file.stat().st_size <= 1e6
 
 
 def test_with_no_cache_nothing_is_kept_and_a_call_still_computes_once(pixels, photos, computed, monkeypatch):

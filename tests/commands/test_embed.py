@@ -59,7 +59,7 @@ def test_a_failed_embed_keeps_the_old_file(finished, images, monkeypatch):
     monkeypatch.setattr(np, "savez", full_disk)
     with pytest.raises(UserError, match="No space left"):
         ssltk.embed(finished, images / "val", "out.npz")
-    assert [(file.name, file.read_bytes()) for file in Path().iterdir()] == [("out.npz", before)]
+    assert [(file.name, file.read_bytes()) for file in Path().glob("*.*z*")] == [("out.npz", before)]
 
 
 def test_an_array_and_a_dataset_give_the_features_of_the_files(finished, images):

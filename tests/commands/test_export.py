@@ -24,7 +24,7 @@ def test_onnx_gives_the_features_of_embed_and_the_confidences_of_predict(aligned
     features, probabilities = session.run(["features", "probabilities"], {"pixels": pixels})
     np.testing.assert_allclose(features, expected, atol=1e-4)
     classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
-    prediction = ssltk.predict(aligned, images / "train", "new")
+    prediction = ssltk.predict(aligned, images / "train", "new", overrides=["train.precision=fp32"])
     assert classes[probabilities.argmax(1)].tolist() == prediction.labels.tolist()
     np.testing.assert_allclose(probabilities.max(1), prediction.confidences, atol=1e-3)
     assert sys.prefix.encode() not in Path("model.onnx").read_bytes()

@@ -5,7 +5,6 @@ import tempfile
 import threading
 import time
 import warnings
-import zlib
 from collections import Counter
 from contextlib import suppress
 from functools import partial
@@ -112,7 +111,6 @@ def test_small_images_first_do_not_shrink_the_canvas(cache, side, format, canvas
     assert choose_canvas(source, data, 16) == 4
     feed = open_feed(source, data, train, 4, CPU, Skipped(), largest_view=16)
     assert next(feed.batches(2, 0)).pixels.shape == (2, 3, canvas, canvas)
-    assert open_feed(source, data, train, 4, CPU, Skipped(), largest_view=16, saved="0" * 40).canvas == 4
 
 
 @pytest.mark.skipif(not workers.can_fork(), reason="only forked processes decode a cached set")
@@ -151,9 +149,7 @@ def test_a_cached_fingerprint_follows_content_and_not_names():
     first = feed_of("cached", write_tar("a.tar", {f"{n}.png": x for n, x in enumerate(contents)}))
     renamed = feed_of("cached", write_tar("b.tar", {f"x{n}.png": x for n, x in enumerate(contents)}))
     changed = feed_of("cached", write_tar("c.tar", {f"{n}.png": numbered(n + 1) for n in range(4)}))
-    format_1 = f"{'0' * 40}-{zlib.crc32(b''.join(x + b'(None, None)' for x in contents)):08x}"
-    for saved in (first.fingerprint, format_1):
-        assert renamed.continues(saved) and not changed.continues(saved)
+    assert renamed.fingerprint == first.fingerprint != changed.fingerprint
 
 
 def test_batches_that_are_kept_are_not_overwritten_by_their_worker():

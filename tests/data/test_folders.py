@@ -28,7 +28,7 @@ def test_classes_and_domains_come_from_the_path(domains, classes):
 
     def names(layout, pattern):
         paths = [pattern.format(domain=domain, label=label) for domain, label in pairs]
-        found = layouts.interpret("set", paths, layout, literal=False).names
+        found = layouts.interpret("set", paths, layout).names
         return [tuple(map(found[layouts.folder_of(path)].get, ("domain", "class"))) for path in paths]
 
     assert names("auto", "{domain}/{label}/1.png") == names("class/domain", "{label}/{domain}/1.png") == pairs
@@ -93,7 +93,7 @@ def test_a_folder_of_both_images_and_shards_is_refused():
         (["HAM_images_part_1/1.png", "HAM_images_part_2/2.png"], [None, None]),
         (["00000/1.png", "00000_stats.json", "00001/2.png", "00001_stats.json"], [None, None]),
         (["00000/1.png", "00000.parquet", "00001/2.png", "00001.parquet"], [None, None]),
-        (["00000/1.png", "00001/2.png"], ["0", "1"]),
+        (["00000/1.png", "00001/2.png"], ["00000", "00001"]),
         (["bus/1.png", "test_tube/2.png", "train/3.png"], ["bus", "test_tube", "train"]),
         (["bullet_train/1.png", "freight_train/2.png"], ["bullet_train", "freight_train"]),
         (["invalid/1.png", "valid/2.png"], ["invalid", "valid"]),

@@ -1,5 +1,3 @@
-import hashlib
-import json
 import zipfile
 from pathlib import Path
 
@@ -53,14 +51,8 @@ def as_array(labels):
 @pytest.mark.parametrize(
     ("labels", "minus_one", "classes", "note"),
     [
-        (
-            ["007", "7", "7.0", "1", "1,000", "NA", "NaN"],
-            "auto",
-            {"7": 3, "1": 1, "1,000": 1},
-            "NA, NaN means no label",
-        ),
         (["None", "na", "1.5", "1.50"], "auto", {"None": 1, "na": 1, "1.5": 1, "1.50": 1}, "4 classes"),
-        (["-1", "-1.0", "0", "1"], "auto", {"0": 1, "1": 1}, "-1 means no label"),
+        (["-1", "0", "1"], "auto", {"0": 1, "1": 1}, "-1 means no label"),
         (["-1", "1"], "auto", {"-1": 1, "1": 1}, "-1 is a class"),
         (["-1", "0", "cat"], "auto", {"-1": 1, "0": 1, "cat": 1}, "-1 is a class"),
         (["-1", "0", "1"], "class", {"-1": 1, "0": 1, "1": 1}, "-1 is a class"),
@@ -73,6 +65,13 @@ def test_every_kind_of_source_reads_a_label_alike(make, labels, minus_one, class
     assert read == sorted(source.count().classes.elements())
     assert source.count().classes == classes
     assert note in str(source)
+
+
+@pytest.mark.parametrize("make", [as_table, as_shard, as_parquet, as_array])
+def test_cells_are_read_as_a_spreadsheet_may_have_saved_them(make):
+    source = open_source(make(["007", "7", "7.0", "0", "1,000", "NA", "NaN", "-1.0"]))
+    assert source.count().classes == {"7": 3, "0": 1, "1,000": 1}
+    assert "NA, NaN means no label" in str(source)
 
 
 def test_minus_one_is_judged_by_the_whole_of_a_sorted_stream():
@@ -103,12 +102,27 @@ def test_hidden_labels_are_gone_from_every_way_of_reading(make):
     assert rest.fingerprint() == source.fingerprint()
 
 
-def test_a_literal_source_is_read_and_fingerprinted_as_format_1_did():
-    as_table(["", "", ""])
-    Path("t.csv").write_text("path,label,split\n0.png,NA,train\n1.png,-1,test\n2.png,0.0,test")
-    write_tar("s.tar", {"a.png": b"x", "a.mask.png": b"y", "a.json": json.dumps({"label": -1}).encode()})
-    source = open_source(["t.csv", "s.tar"], data=Data(literal=True))
-    assert [record.label for record in source.records()] == ["NA", "-1", "0", None, None]
-    facts = [(f"{n}.png", label, None, None, len(numbered(n))) for n, label in enumerate(["NA", "-1", "0"])]
-    text = "".join(map(ascii, [*facts, ("s.tar", 10240, None)]))
-    assert source.fingerprint_of_format_1() == hashlib.sha1(text.encode()).hexdigest()
+@pytest.mark.parametrize("make", [as_folders, as_zip, as_table, as_shard, as_parquet, as_array])
+def test_only_cells_are_respelt_unless_the_spelling_is_set(make):
+    spec, exact = make(["007", "7", "NA", "True", "unlabelled"]), {"007": 1, "7": 1, "NA": 1, "True": 1}
+    cells = {"7": 2, "true": 1}
+    found = [open_source(spec, data=Data(spelling=x)).count().classes for x in ("auto", "cells", "exact")]
+    assert found == [exact if make in (as_folders, as_zip) else cells, cells, exact | {"unlabelled": 1}]
+
+
+def test_a_tables_label_is_the_folders_class_that_it_names():
+    folders, table = as_folders(["007", "NA", "1.0", "01"]), as_table(["007", "7", "NA", "NaN", "1", "01"])
+    expected = ["007", "007", "NA", None, "1", "01"]  # A plain 1 may be either of two folders.
+    assert [record.label for record in open_source([table, folders]).records()][:6] == expected
+    assert [record.label for record in open_source(table).beside(open_source(folders)).records()] == expected
+
+
+def test_packing_keeps_the_names_of_folders():
+    pack(as_folders(["007", "NA", "7"]), Path("out"))
+    assert open_source("out").count().classes == {"007": 1, "NA": 1, "7": 1}
+
+
+def test_reading_a_part_changes_its_source_and_not_the_part():
+    source = open_source(as_shard(["a"] * 100))
+    [part] = source.parts
+    assert len(list(source.records())) == source.length == 100 and part.length is None

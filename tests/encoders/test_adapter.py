@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import ssltk
 from ssltk.encoders.adapter import TimmEncoder
-from ssltk.encoders.folding import folded
+from ssltk.encoders.fusion import fused
 from ssltk.encoders.layer_shapes import measure_layers
 from ssltk.patches import synchronise_batch_norm
 
@@ -136,7 +136,7 @@ def test_convolutions_behind_a_zeroed_batch_norm_still_train(finished):
 def test_batch_norm_is_folded_for_inference_unless_a_layer_would_change(layers, folds):
     encoder, pixels = build(model="resnet18", args={"channels": [8] * 4}, layers=layers), torch.rand(4, 3, 32, 32)
     encoder(pixels)  # So that the statistics are not the identity's.
-    fast = folded(encoder.eval(), pixels)
+    fast = fused(encoder.eval(), pixels)
     assert (fast.model.conv1.bias is not None, encoder.model.conv1.bias) == (folds, None)
     torch.testing.assert_close(fast(pixels), encoder(pixels), atol=1e-5, rtol=1e-4)
 
@@ -144,7 +144,7 @@ def test_batch_norm_is_folded_for_inference_unless_a_layer_would_change(layers, 
 @pytest.mark.parametrize("model", ["test_vit", "test_convnext"])
 def test_the_copy_for_inference_gives_the_same_layers_for_any_batch(model):
     encoder, pixels = build(model=model).eval(), torch.rand(5, 3, 32, 32)
-    fast = folded(encoder, pixels)
+    fast = fused(encoder, pixels)
     assert fast is not encoder
     with torch.no_grad():
         torch.testing.assert_close(fast(pixels), encoder(pixels), atol=1e-5, rtol=1e-4)

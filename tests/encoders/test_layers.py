@@ -99,14 +99,14 @@ def test_with_three_quarters_dropped_a_vit_does_under_a_third_of_the_work():
     [
         ({"model": "test_resnet"}, 64, 16, 4, r"\(test_resnet\) has none to hide. Choose a vision transformer"),
         (SWIN, 64, 256, None, "has none to hide"),
-        ({**DISTILLED, "whole_patches": False}, 72, 16, 4, "a view of 72 px.*Choose a size of 64 or 80"),
+        (DISTILLED, 72, 16, 4, "a view of 72 px.*Choose a size of 64 or 80"),
         ({"model": "test_vit"}, 64, 9, 4, r"of the shape \[2, 16\]"),
         ({"model": "test_vit", "args": {"patch_drop_rate": 0.5}}, 64, 16, 4, "with no patch_drop_rate"),
     ],
 )
 def test_a_mask_that_cannot_be_applied_is_explained(options, side, patches, keep, message):
     with pytest.raises(ssltk.UserError, match=message):
-        build(side, **options).forward_masked(torch.rand(2, 3, side, side), hiding(2, patches, 4), keep)
+        build(64, **options).forward_masked(torch.rand(2, 3, side, side), hiding(2, patches, 4), keep)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import ssltk
 from ssltk.encoders import modules, timm_models
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.export import export, read_extras, write_extras
-from ssltk.encoders.loading import load_encoder
+from ssltk.inference.card import load_encoder
 
 CONTEXT = ssltk.Context(size=32, views={"x1": 32})
 

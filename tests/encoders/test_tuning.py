@@ -16,8 +16,8 @@ import ssltk
 from ssltk.constraints.anchor import Anchor
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.export import export
-from ssltk.encoders.loading import load_encoder
 from ssltk.encoders.whitening import half_whitening
+from ssltk.inference.card import load_encoder
 
 CONTEXT = ssltk.Context(size=32, views={"x1": 32})
 

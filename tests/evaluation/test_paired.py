@@ -5,13 +5,14 @@ import pytest
 import torch
 from scipy.stats import permutation_test
 
-from ssltk import Evaluator
+from ssltk import Context, Evaluator
 from ssltk.data.records import Record
-from ssltk.evaluation.measurement import Measurement, Vectors
+from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.paired import compare, mean_interval, sign_flip_interval
 from ssltk.evaluation.splits import Splits
 from ssltk.evaluation.verdict import has_lost_its_rank, is_constant, judge
 from ssltk.evaluators.knn import Knn
+from ssltk.inference.features import FeatureTable
 
 
 class Centroid(Evaluator):
@@ -41,9 +42,9 @@ def measured(evaluator, splits, signal, seed):
     """Features in which the classes lie `signal` apart."""
     labels = splits.images.labels
     noise = torch.randn(len(labels), 8, generator=torch.Generator().manual_seed(seed))
-    vectors = (signal * torch.eye(8)[labels] + noise)[:, None]
-    sets = [vectors[: splits.boundary], vectors[splits.boundary :]]
-    return Measurement(evaluator, Vectors(splits, sets), splits.folds("labels"))
+    parts = (signal * torch.eye(8)[labels] + noise).tensor_split([splits.boundary])
+    sets = [FeatureTable([None] * len(vectors), vectors, None, None) for vectors in parts]
+    return Measurement(evaluator, splits, sets, splits.folds("labels"))
 
 
 def answers(won, lost, count):
@@ -74,7 +75,7 @@ def test_the_sign_flip_interval_ends_where_scipys_exact_test_begins_to_reject(se
     assert sign_flip_interval(torch.ones(5)) is None
 
 
-@pytest.mark.parametrize("evaluator", [Knn(None), Centroid()], ids=["knn", "a third party's"])
+@pytest.mark.parametrize("evaluator", [Knn(Context()), Centroid()], ids=["knn", "a third party's"])
 @pytest.mark.parametrize("boundary", [None, 45], ids=["cross-validated", "with val"])
 def test_equally_good_encoders_are_seldom_told_apart(evaluator, boundary):
     splits = splits_of(90, boundary)
@@ -82,7 +83,9 @@ def test_equally_good_encoders_are_seldom_told_apart(evaluator, boundary):
     assert sum(compare(*pair).outcome != "unclear" for pair in pairs) <= 4
 
 
-@pytest.mark.parametrize("evaluator", [Knn(None), Centroid(), Mistakes()], ids=["knn", "a third party's", "an error"])
+@pytest.mark.parametrize(
+    "evaluator", [Knn(Context()), Centroid(), Mistakes()], ids=["knn", "a third party's", "an error"]
+)
 def test_a_real_gain_is_found_and_lies_in_its_interval(evaluator):
     good, poor = (measured(evaluator, splits_of(600), signal, seed) for seed, signal in enumerate((2, 1)))
     gain = compare(good, poor)
@@ -91,7 +94,7 @@ def test_a_real_gain_is_found_and_lies_in_its_interval(evaluator):
 
 
 def test_the_first_evaluator_decides_and_another_may_disagree():
-    good, poor = (measured(Knn(None), splits_of(600), signal, 0) for signal in (2, 1))
+    good, poor = (measured(Knn(Context()), splits_of(600), signal, 0) for signal in (2, 1))
     up, down, same = (
         {"trained": good, "start": poor},
         {"trained": poor, "start": good},
@@ -107,7 +110,7 @@ def test_the_first_evaluator_decides_and_another_may_disagree():
 
 
 def test_the_best_may_be_a_baseline_of_a_run_that_got_better():
-    scores = [measured(Knn(None), splits_of(600), signal, 0) for signal in (2, 1, 3, 0.5)]
+    scores = [measured(Knn(Context()), splits_of(600), signal, 0) for signal in (2, 1, 3, 0.5)]
     encoders = dict(zip(("trained", "start", "strong", "weak"), scores, strict=True))
     verdict = judge({"knn": encoders}, torch.randn(100, 32), torch.randn(100, 32), "")
     assert (verdict["outcome"], verdict["best"]) == ("better", "strong")
@@ -124,7 +127,13 @@ def test_collapse_is_one_point_one_line_or_a_rank_that_fell():
     assert (verdict["outcome"], verdict["best"]) == ("collapsed", "start")
 
 
+def test_the_rounding_of_bf16_does_not_pass_for_dimensions():
+    line = (3 + torch.randn(1000, 1) * torch.randn(512)).bfloat16().float()
+    assert has_lost_its_rank(line, rounding=2**-8) and not has_lost_its_rank(line)
+    assert not has_lost_its_rank((3 + 0.1 * torch.randn(1000, 512)).bfloat16().float(), rounding=2**-8)
+
+
 def test_few_dimensions_are_no_collapse_in_an_encoder_that_got_better():
-    good, poor = (measured(Knn(None), splits_of(600), signal, 0) for signal in (2, 1))
+    good, poor = (measured(Knn(Context()), splits_of(600), signal, 0) for signal in (2, 1))
     flat = torch.randn(200, 3) @ torch.randn(3, 48)
     assert judge({"knn": {"trained": good, "start": poor}}, flat, torch.randn(200, 48), "")["outcome"] == "better"

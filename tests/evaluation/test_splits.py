@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssltk.data.records import Record
-from ssltk.evaluation import alignment
 from ssltk.evaluation.splits import Splits
+from ssltk.inference import domains
 
 IMAGES = st.lists(st.tuples(st.integers(0, 30), st.sampled_from(["a", "b", "c", None])), max_size=40)
 
@@ -79,12 +79,12 @@ def test_the_set_that_has_labels_is_divided_when_the_other_has_none():
 
 def test_the_hand_worked_alignment_uses_a_known_mean_and_finds_a_new_one():
     vectors = torch.tensor([[2.0, 0], *[[3, 0], [0, 4]] * 3])
-    found = alignment.aligned(vectors, ["old"] + ["new"] * 6, {"old": [0.25, 0.5]})
+    found = domains.aligned(vectors, ["old"] + ["new"] * 6, {"old": [0.25, 0.5]})
     torch.testing.assert_close(found, torch.tensor([[0.75, -0.5], *[[0.5, -0.5], [-0.5, 0.5]] * 3]))
 
 
 def test_a_lone_image_takes_the_nearest_mean_and_gets_a_notice():
     means = {"left": [0.9, 0.0], "up": [0.0, 0.9]}
-    torch.testing.assert_close(alignment.aligned(torch.tensor([[0.0, 5]]), ["new"], means), torch.tensor([[0, 0.1]]))
-    notes = alignment.notes_on_means(["left", "new"] + ["large"] * 30, means)
+    torch.testing.assert_close(domains.aligned(torch.tensor([[0.0, 5]]), ["new"], means), torch.tensor([[0, 0.1]]))
+    notes = domains.notes_on_means(["left", "new"] + ["large"] * 30, means)
     assert len(notes) == 1 and "'new' has too few images (1)" in notes[0]

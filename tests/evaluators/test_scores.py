@@ -13,21 +13,21 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
-from ssltk import Features
-from ssltk.evaluation.extraction import Tap
+from ssltk import Context, Features
 from ssltk.evaluators import (
     domain_probe,
     geometry,
     knn,
     linear,
     multilabel,
-    nearest,
-    preconditioner,
     probes,
     rankme,
     retrieval,
     svm,
 )
+from ssltk.inference import neighbours
+from ssltk.inference.forward import Tap
+from ssltk.tasks import preconditioner
 
 
 def clusters(count, seed):
@@ -53,11 +53,11 @@ def standardised(train=TRAIN, val=VAL):
 
 
 def test_knn_equals_scikit_learns_however_the_bank_is_cut(monkeypatch):
-    monkeypatch.setattr(nearest, "ROWS_AT_ONCE", 299)
-    monkeypatch.setattr(nearest, "QUERIES_AT_ONCE", 300)
+    monkeypatch.setattr(neighbours, "ROWS_AT_ONCE", 299)
+    monkeypatch.setattr(neighbours, "QUERIES_AT_ONCE", 300)
     theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.1))
     right = theirs.fit(TRAIN.vectors, TRAIN.labels).predict(VAL.vectors) == VAL.labels.numpy()
-    scores = knn.Knn(None).score(TRAIN, VAL)
+    scores = knn.Knn(Context()).score(TRAIN, VAL)
     assert scores["top1"] == pytest.approx(right.mean())
     assert scores["domains"]["small"]["top1"] == pytest.approx(right[VAL.domains == 1].mean())
 
@@ -68,12 +68,12 @@ def test_across_domains_only_the_other_domains_vote():
         train, val = TRAIN.take(TRAIN.domains != domain), VAL.take(VAL.domains == domain)
         theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.1))
         expected.append(theirs.fit(train.vectors, train.labels).score(val.vectors, val.labels.numpy()))
-    assert knn.Knn(None).score(TRAIN, VAL)["across_domains"] == pytest.approx(np.mean(expected))
+    assert knn.Knn(Context()).score(TRAIN, VAL)["across_domains"] == pytest.approx(np.mean(expected))
     alone = [part.take(part.domains == 0) for part in (TRAIN, VAL)]
-    assert "across_domains" not in knn.Knn(None).score(*alone)
+    assert "across_domains" not in knn.Knn(Context()).score(*alone)
 
 
-@pytest.mark.parametrize("evaluator", [svm.Svm(None, costs=(0.1,)), retrieval.Retrieval(None, queries=50)])
+@pytest.mark.parametrize("evaluator", [svm.Svm(None, costs=(0.1,)), retrieval.Retrieval(Context(), queries=50)])
 def test_the_headline_is_the_mean_of_the_images_own_values(evaluator):
     scores = evaluator.score(TRAIN, VAL)
     assert np.nanmean(scores["per_image"]) == pytest.approx(next(iter(scores.values())))
@@ -170,7 +170,7 @@ def test_retrieval_equals_a_naive_ranking():
         "map": np.mean([average_precision_score(*pair) for pair in zip(relevant, cosines, strict=True)]),
         "own_domain": (TRAIN.domains.numpy()[top] == val.domains.numpy()[:, None]).mean(),
     }
-    scores = retrieval.Retrieval(None).score(TRAIN, val)
+    scores = retrieval.Retrieval(Context()).score(TRAIN, val)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 

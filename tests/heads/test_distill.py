@@ -12,8 +12,8 @@ from comparing import assert_same
 from ssltk import Batch, Context, UserError, View
 from ssltk.constraints.supervised import Supervised
 from ssltk.contracts.context import Names
-from ssltk.encoders.loading import load_encoder
 from ssltk.heads.distill import Distill, Teacher, whitened
+from ssltk.inference.card import load_encoder
 
 
 @pytest.fixture

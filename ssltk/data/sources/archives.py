@@ -75,7 +75,7 @@ class _FromTar:
             return file.read(member.size)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class CompressedFolder(Part):
     """A folder in a tar that can be read only from its start."""
 
@@ -104,9 +104,8 @@ def open_zip(location: str, inner: str, options: Options) -> Part:
     members = {member.filename.replace("\\", "/").removeprefix("./"): member for member in reader.archive.infolist()}
     names = [name for name in members if not name.endswith("/") and not has_litter(name)]
     part, prefix = _label(location, names, inner, options, lambda name: reader.read(members[name]))
-    part.load = _FromZip(reader, {record.key: members[prefix + record.key] for record in part.listed})
-    part.size = sum(member.file_size for member in members.values())
-    return part
+    load = _FromZip(reader, {record.key: members[prefix + record.key] for record in part.listed})
+    return replace(part, load=load, size=sum(member.file_size for member in members.values()))
 
 
 def holds_a_folder(location: str) -> bool:
@@ -130,16 +129,17 @@ def open_tar(location: str, inner: str, options: Options) -> Part | None:
     if not inner and any(shards.key_of(name) in labelled for name in members if suffix_of(name) in decoder.SUFFIXES):
         return None
     files, prefix = _label(location, members, inner, options, lambda name: members[name].content)
-    files.size = sum(member.size for member in members.values())
+    size = sum(member.size for member in members.values())
     if all(member.offset is not None for member in members.values()):
-        files.load = _FromTar(location, {record.key: members[prefix + record.key] for record in files.listed})
-        return files
+        load = _FromTar(location, {record.key: members[prefix + record.key] for record in files.listed})
+        return replace(files, load=load, size=size)
     return CompressedFolder(
         location=location,
         listed={prefix + record.key: record for record in files.listed},
         length=files.length,
         stored=files.stored,
-        size=files.size,
+        size=size,
+        exact_names=files.exact_names,
         notes=files.notes,
         left_out=files.left_out,
         other_splits=files.other_splits,
@@ -158,9 +158,9 @@ def _label(
             (tree.images if suffix_of(name) in decoder.SUFFIXES else tree.others).append(name.removeprefix(prefix))
     part = folders.label_tree(tree, options, lambda key: Record(key, b"", shard=tree.name), lambda x: read(prefix + x))
     if not tree.images and (tree.containers or any(suffix_of(name) in ("zip", "npy", "npz") for name in tree.others)):
-        part.notes.append(f"{archive} holds other archives, which must be unpacked from it first")
+        part = part.noting(f"{archive} holds other archives, which must be unpacked from it first")
     if options.layout == "auto" and (unused := folders.label_tables([*names, *tree.others])):
-        part.notes.append(f"to take labels from {unused[0]}, unpack the archive and give that file as the source")
+        part = part.noting(f"to take labels from {unused[0]}, unpack the archive and give that file as the source")
     return part, prefix
 
 

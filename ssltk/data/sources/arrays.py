@@ -52,7 +52,7 @@ class Rows:
         yield from (cells_at(self.cells, index) for index in range(self.shape[0]))
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Array(Indexed):
     """An array in memory."""
 
@@ -72,7 +72,7 @@ class Array(Indexed):
 
 def from_memory(name: str, images: np.ndarray, cells: Mapping[str, Any]) -> Part:
     rows = Rows.checked(name, images.shape, images.dtype, cells)
-    return counted(Array(location=name, length=len(images), rows=rows, images=images))
+    return Array(location=name, length=len(images), rows=rows, images=images).counted()
 
 
 def bands_last(image: np.ndarray) -> np.ndarray:
@@ -112,8 +112,3 @@ def cells_at(cells: Mapping[str, np.ndarray], index: int) -> dict[str, Any]:
         value = np.flatnonzero(values[index]).tolist() if values.ndim == 2 else values.item(index)
         found[role] = value.decode(errors="replace") if isinstance(value, bytes) else value
     return found
-
-
-def counted(part: Part) -> Part:
-    part.count()
-    return part

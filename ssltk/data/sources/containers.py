@@ -25,18 +25,18 @@ def open_files(sizes: Sizes, options: Options) -> list[Part]:
     sizes = {location: size for location, size in sizes.items() if split_of[remote.name_of(location)] in chosen.taken}
     parts = _open(sizes, replace(options, named_splits=()))
     if len(chosen.taken) > 1 and options.split:
-        parts[0].notes.append(f"the splits {', '.join(chosen.taken)} together")
+        parts[0] = parts[0].noting(f"the splits {', '.join(chosen.taken)} together")
     return parts
 
 
 def _open(sizes: Sizes, options: Options) -> list[Part]:
     tables = {location: size for location, size in sizes.items() if is_parquet(remote.name_of(location))}
-    shards = _with_indexes({location: size for location, size in sizes.items() if location not in tables}, options)
-    if shards and not options.literal and shards[0].length is None and archives.holds_a_folder(shards[0].location):
+    shards = _with_indexes({location: size for location, size in sizes.items() if location not in tables})
+    if shards and shards[0].length is None and archives.holds_a_folder(shards[0].location):
         if len(shards) == 1 or options.layout not in ("auto", "flat"):
             shards = [archives.open_tar(shard.location, "", options) or shard for shard in shards]
         elif options.layout == "auto":
-            shards[0].notes.append("folders inside several shards mean nothing unless data.layout says what they are")
+            shards[0] = shards[0].noting("folders in several shards mean nothing unless data.layout says what they are")
     elif shards:
         splits.refuse_named(shards[0].name, options)
     return shards + (parquet.open_parquet(tables, options) if tables else [])
@@ -45,11 +45,11 @@ def _open(sizes: Sizes, options: Options) -> list[Part]:
 def open_folder(folder: str, sizes: Sizes, options: Options, query: str = "") -> list[Part]:
     """A folder's files, by their paths in it. Where they are of several splits, one is taken."""
     name = urls.cleaned(folder)
-    index = manifest.read_index(folder, query, options.literal)
+    index = manifest.read_index(folder, query)
     if remote.is_http(folder):  # It cannot be listed.
         sizes = dict.fromkeys(index)
     split_of = {path: entry.split for path, entry in index.items() if entry.split} or _splits_by_name(sizes)
-    chosen = splits.choose(name, split_of.values(), options) if split_of and not options.literal else None
+    chosen = splits.choose(name, split_of.values(), options) if split_of else None
     promised = [path for path in index if not chosen or split_of.get(path) in chosen.taken]
     if missing := [path for path in promised if path not in sizes]:
         raise UserError(f"{name}/{missing[0]} is in the manifest but is missing. Copy the set again.")
@@ -58,10 +58,7 @@ def open_folder(folder: str, sizes: Sizes, options: Options, query: str = "") ->
         options = replace(options, named_splits=())
         _refuse_several_sets(name, sizes)
     parts = _open({f"{folder}/{path}{query}": size for path, size in sizes.items()}, options)
-    if chosen:
-        for part in parts:
-            chosen.note_on(part)
-    return parts
+    return [chosen.noted_on(part) for part in parts] if chosen else parts
 
 
 def _splits_by_name(paths: Iterable[str]) -> dict[str, str]:
@@ -80,14 +77,14 @@ def _refuse_several_sets(name: str, paths: Iterable[str]) -> None:
             raise UserError(f"{name} holds several sets: {', '.join(folders[:8])}. Name one, as {name}/{folders[0]}.")
 
 
-def _with_indexes(sizes: Sizes, options: Options) -> list[Part]:
+def _with_indexes(sizes: Sizes) -> list[Part]:
     indexes: dict[str, dict[str, manifest.Entry]] = {}
     shards: list[Part] = []
     for location, size in sizes.items():
         path, query = remote.split_query(location)
         folder, name = os.path.split(path)
         if folder not in indexes:
-            indexes[folder] = {} if options.literal and query else manifest.read_index(folder, query, options.literal)
+            indexes[folder] = manifest.read_index(folder, query)
         entry = indexes[folder].get(name, manifest.Entry())
         size = size if remote.is_url(location) else remote.size_of(location)
         if None not in (size, entry.size) and size != entry.size:
@@ -101,7 +98,7 @@ def _with_indexes(sizes: Sizes, options: Options) -> list[Part]:
                 size=size or entry.size,
                 shuffled=entry.counts is not None,
                 minus_one_is_class=entry.minus_one_is_class,
-                literal=options.literal,
+                exact_names=entry.exact_names,
             )
         )
     return shards

@@ -30,7 +30,7 @@ from ssltk.data.sources import (
 from ssltk.data.sources.filenames import has_litter, is_parquet, is_tar, suffix_of
 from ssltk.data.sources.labels import Naming
 from ssltk.data.sources.parts import Files, Options, Part
-from ssltk.data.sources.source import PEEK, Source
+from ssltk.data.sources.source import PEEK, Source, stored_in
 from ssltk.data.sources.tables import table_reader
 from ssltk.errors import UserError
 from ssltk.recipe.reader import shown
@@ -49,22 +49,18 @@ _PARTS_COMPARED = 3
 def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split: str | None = "train") -> Source:
     """`split` is what to take of a source that has splits of its own: "train", "val", or None for all."""
     data = data or Data()
-    options = Options(layout, split, columns=data.columns, root=data.root, literal=data.literal)
+    options = Options(layout, split, columns=data.columns, root=data.root)
     parts: list[Part] = []
     names = []
     for domain, given in (spec if in_memory.is_table_of_domains(spec) else {None: spec}).items():
         found, name = _open_any(given, options)
-        for part in found:
-            part.domain = clean_name(domain)
-        parts += found
+        parts += [replace(part, domain=clean_name(domain)) for part in found]
         names.append(str(domain) if domain else name)
-    naming = Naming(options.literal, data.minus_one, partial(_stored_labels, parts))
-    if data.minus_one == "auto" and any(part.minus_one_is_class for part in parts):
-        naming.minus_one = "class"
-    for part in parts:
-        part.naming = naming
-    _keep_keys_apart(parts)
-    source = Source(" + ".join(names), parts)
+    settled = data.minus_one == "auto" and any(part.minus_one_is_class for part in parts)
+    exact = stored_in(parts, exact=True)
+    folder_names = frozenset({*exact.classes, *exact.domains})
+    naming = Naming(data.spelling, "class" if settled else data.minus_one, partial(_stored_labels, parts), folder_names)
+    source = Source(" + ".join(names), [replace(part, naming=naming) for part in _with_keys_apart(parts)])
     if not source.first:
         raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoder.FORMATS)}.")
     return source
@@ -79,7 +75,7 @@ def _open_any(given: Any, options: Options) -> tuple[list[Part], str]:
     places = [os.fspath(place) for place in places]
     names = [urls.cleaned(place) if remote.is_url(place) else shown(Path(place)) for place in places[:3]]
     name = " + ".join(names) if len(places) <= 3 else f"{names[0]} + {len(places) - 1:,} more"
-    images = [] if options.literal else [place for place in places if _is_image(place) and os.path.isfile(place)]
+    images = [place for place in places if _is_image(place) and os.path.isfile(place)]
     others = places if not images else [place for place in places if not (_is_image(place) and os.path.isfile(place))]
     parts = [part for place in others for part in _open_place(place, options)]
     return parts + _open_images(name, list(map(Path, images)), options), name
@@ -92,9 +88,7 @@ def _open_place(place: str, options: Options) -> list[Part]:
     if place.startswith("sample:"):
         folder, styled = sample.locate(place)
         plain = _open_folder(folder, options)
-        return (
-            [Files(location=place, listed=sample.in_three_styles(Source(place, plain).records()))] if styled else plain
-        )
+        return [Files.of(place, sample.in_three_styles(Source(place, plain).records()))] if styled else plain
     place, named_splits = patterns.without_splits(place)
     options = replace(options, named_splits=named_splits)
     place, inner = patterns.without_inner_folder(place)
@@ -141,12 +135,10 @@ def _open_folder(root: Path, options: Options) -> list[Part]:
         )
     if found and is_parquet(found[0]) and not parquet.holds_images(str(root / found[0])):
         found = []
-    if found and tree.images and options.literal:
-        found = []
     if found or (manifest.NAME in tree.others and not tree.images):
         parts = containers.open_folder(str(root), dict.fromkeys(found), options)
         if tree.images:
-            parts[0].notes.append(f"{len(tree.images):,} image files beside the Parquet files are left out")
+            parts[0] = parts[0].noting(f"{len(tree.images):,} image files beside the Parquet files are left out")
         return parts
     return [folders.open_folder(root, tree, options)]
 
@@ -208,17 +200,19 @@ def _stored_labels(parts: Sequence[Part]) -> Iterator[Counter[str]]:
                 yield counts.classes
 
 
-def _keep_keys_apart(parts: Sequence[Part]) -> None:
+def _with_keys_apart(parts: Sequence[Part]) -> Sequence[Part]:
     """Where two parts have a key in common, each key begins with the name of its part."""
     if len(parts) < 2 or not _share_keys(parts):
-        return
+        return parts
     places = [remote.split_query(part.name)[0].partition("://") for part in parts]
     paths = [address if scheme_end else os.path.abspath(path) for path, scheme_end, address in places]
     shared = len(layouts.shared_by(Path(path).parts[:-1] for path in paths))
     names = [Path(*Path(path).parts[shared:]).as_posix() for path in paths]
     taken = Counter(names)
-    for number, (part, name) in enumerate(zip(parts, names, strict=True)):
-        part.key_prefix = f"{name if taken[name] == 1 else part.domain or number}/{part.key_prefix}"
+    return [
+        replace(part, key_prefix=f"{name if taken[name] == 1 else part.domain or number}/{part.key_prefix}")
+        for number, (part, name) in enumerate(zip(parts, names, strict=True))
+    ]
 
 
 def _share_keys(parts: Sequence[Part]) -> bool:

@@ -65,19 +65,17 @@ def open_folder(root: Path, tree: Tree, options: Options) -> Files:
             numpy_files.refuse_unless_one_image(root / path)
     part = label_tree(tree, options, lambda path: Record(path, root / path), lambda path: (root / path).read_bytes())
     if options.layout == "auto" and (unused := label_tables(tree.others)):
-        part.notes.append(f"to take labels from {unused[0]}, give that file as the source")
-    part.load = numpy_files.load_image if of_arrays else None
-    return part
+        part = part.noting(f"to take labels from {unused[0]}, give that file as the source")
+    return replace(part, load=numpy_files.load_image) if of_arrays else part
 
 
 def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], read: Callable[[str], bytes]) -> Files:
     """`blank` makes an image's record, without labels, and `read` gives a table's bytes."""
-    left_out, images = Counter[str](), tree.images
-    if not options.literal:
-        images = _without_annotations(images, left_out)
+    left_out = Counter[str]()
+    images = _without_annotations(tree.images, left_out)
     chosen, shortened = _choose_split(tree.name, images, options)
     tabled = table_reader.Labelled()
-    if not options.literal and (options.layout == "auto" or options.split or options.named_splits):
+    if options.layout == "auto" or options.split or options.named_splits:
         folders = {folder[:depth] for folder in map(layouts.folder_of, shortened) for depth in range(len(folder) + 1)}
         metadata = [path for path in tree.others if is_metadata(path) and layouts.folder_of(path) in folders]
         table_options = replace(options, named_splits=()) if chosen else options
@@ -85,12 +83,12 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
     if not chosen and not tabled.chosen:
         splits.refuse_named(tree.name, options)
     shortened = {image: short for image, short in shortened.items() if image not in tabled.in_other_splits}
-    if options.layout == "auto" and options.split and not options.literal:
+    if options.layout == "auto" and options.split:
         layouts.refuse_splits(tree.name, map(layouts.folder_of, shortened.values()))
     by_table = tabled.has_labels and options.layout == "auto"
     # Folders say nothing once a table gives the labels: an image that it leaves out has none.
     layout = "flat" if by_table else options.layout
-    meanings = layouts.interpret(tree.name, shortened.values(), layout, options.literal, _buckets(tree.others))
+    meanings = layouts.interpret(tree.name, shortened.values(), layout, _buckets(tree.others))
     records = []
     for image, short in shortened.items():
         record, names = blank(image), meanings.names[layouts.folder_of(short)]
@@ -102,10 +100,9 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
             )
     left_out.update(_type_of(path) for path in tree.others if not (by_table and path in tabled.files))
     notes = meanings.notes + tabled.notes if by_table else meanings.notes
-    part = Files(location=tree.name, listed=records, left_out=left_out, notes=notes)
-    if chosen := chosen or tabled.chosen:
-        chosen.note_on(part)
-    return part
+    part = Files.of(tree.name, records, left_out=left_out, notes=notes, exact_names=not by_table)
+    chosen = chosen or tabled.chosen
+    return chosen.noted_on(part) if chosen else part
 
 
 def _choose_split(where: str, images: list[str], options: Options) -> tuple[splits.Chosen | None, dict[str, str]]:

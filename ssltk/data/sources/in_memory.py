@@ -56,7 +56,7 @@ class Items:
         return label
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Dataset(Indexed):
     dataset: Any
     items: Items
@@ -70,7 +70,7 @@ class Dataset(Indexed):
         yield from _identities(map(self.entry, range(0, length, length // _IDENTIFYING_IMAGES + 1)))
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class IterableDataset(Part):
     # Many take their own share when they find themselves in a loader's worker, and the rest would be lost.
     suits_workers: ClassVar[bool] = False
@@ -99,9 +99,7 @@ def open_object(spec: Any, options: Options) -> list[Part]:
     if isinstance(spec, Mapping) and hasattr(spec, "cast_column"):
         chosen = splits.choose("the DatasetDict", spec, options)
         parts = [_open_dataset(spec[name], {}, options, f"{type(spec).__name__}[{name}]") for name in chosen.taken]
-        for part in parts:
-            chosen.note_on(part)
-        return parts
+        return [chosen.noted_on(part) for part in parts]
     if isinstance(spec, Mapping):
         cells = _named_arrays(spec) or {}
         spec = cells.pop("path")

@@ -4,13 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
-from ssltk.data.records import clean_name
+from ssltk.data.records import Counts, clean_name
 
 # "None", "na" and "Na" are not here: they are a severity, a syllable and an element.
 _MISSING = re.compile(r"NA|<NA>|\\N|#(?:DIV/0!|VALUE!|REF!|NUM!|NAME\?)|(?i:#?n/a|nan|null|unlabell?ed)")
+_UNLABELLED = re.compile(r"(?i:unlabell?ed)")
 # Three zeros are left alone, since "1,000" and "1.000" may each be a thousand.
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
 # The exponent's sign is required, since 2E10 is a well of a plate.
@@ -38,44 +39,69 @@ def several(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(clean_name, items))))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Naming:
-    """Turns the labels that a source's parts store into its classes."""
+    """Turns the labels that a source's parts store into its classes.
 
-    literal: bool = True
-    minus_one: Literal["auto", "unlabelled", "class"] = "auto"
+    A folder's name is exact. Spreadsheets rewrite cells, so one is `normalised` unless it names a folder's class.
+    """
+
+    spelling: Literal["auto", "exact", "cells"] = "exact"
+    minus_one: Literal["auto", "unlabelled", "class"] = "class"
     stored_labels: Callable[[], Iterable[Counter[str]]] = tuple
     """The whole source's labels, a few at a time. They are read only if a -1 turns up."""
+    folders: frozenset[str] = frozenset()
+    """The exact names in the source, and in any that it is used with."""
 
-    def label(self, stored: str) -> str | None:
-        name = stored if self.literal else normalised(stored)
-        if name != "-1":
-            return name
-        if self.minus_one == "auto":
-            self.minus_one = "class" if self.literal else _meaning_of_minus_one(self.stored_labels())
-        return name if self.minus_one == "class" else None
+    def label(self, stored: str, exact: bool = False) -> str | None:
+        name = self.name(stored, exact)
+        return None if name == "-1" and not self._minus_one_is_class else name
 
-    def domain(self, stored: str) -> str | None:
-        return stored if self.literal else normalised(stored)
+    def name(self, stored: str, exact: bool = False) -> str | None:
+        """Of a class or a domain."""
+        if self.spelling != "auto":
+            return stored if self.spelling == "exact" else normalised(stored)
+        if exact or stored in self.folders:
+            return None if _UNLABELLED.fullmatch(stored) else stored
+        name = normalised(stored)
+        return self._folder_by_meaning.get(name, name)
 
-    def notes(self, classes: Counter[str], domains: Counter[str]) -> list[str]:
+    def notes(self, cells: Counts, exact: Counts) -> list[str]:
         """What was made of the stored names, wherever someone could have meant otherwise."""
         notes = []
-        if not self.literal:
-            for kind, names in (("label", classes), ("domain", domains)):
-                if missing := sorted(name for name in names if normalised(name) is None):
-                    notes.append(f"{', '.join(missing)} means no {kind}")
-        if any(normalised(name) == "-1" for name in classes):
-            notes.append(f"-1 {'is a class' if self.label('-1') else 'means no label'} (data.minus_one)")
-        named = set(filter(None, map(normalised, classes)))
+        for kind, sets in (("label", (cells.classes, exact.classes)), ("domain", (cells.domains, exact.domains))):
+            missing = {
+                x
+                for names, is_exact in zip(sets, (False, True), strict=True)
+                for x in names
+                if not self.name(x, is_exact)
+            }
+            if missing:
+                notes.append(f"{', '.join(sorted(missing))} means no {kind}")
+        names = {x: self.name(x) for x in cells.classes} | {x: self.name(x, exact=True) for x in exact.classes}
+        if "-1" in names.values():
+            notes.append(f"-1 {'is a class' if self._minus_one_is_class else 'means no label'} (data.minus_one)")
+        named = set(filter(None, names.values()))
         words = sorted(name for name in named if not name.removeprefix("-").isdecimal())
         if 0 < len(words) <= 3 and 2 * len(words) < len(named):
             notes.append(f"classes that are no whole numbers, as the others are: {', '.join(words)}")
-        spellings: dict[str | None, str] = {}
-        for name in sorted(classes):
-            if (label := self.label(name)) and spellings.setdefault(label, name) != name:
-                return [*notes, f"spellings such as {spellings[label]} and {name} are one class"]
+        spellings: dict[str, str] = {}
+        for stored, name in sorted(names.items()):
+            if name and self.label(name, exact=True) and spellings.setdefault(name, stored) != stored:
+                return [*notes, f"spellings such as {spellings[name]} and {stored} are one class"]
         return notes
+
+    @cached_property
+    def _minus_one_is_class(self) -> bool:
+        if self.minus_one != "auto":
+            return self.minus_one == "class"
+        return self.spelling == "exact" or _meaning_of_minus_one(self.stored_labels()) == "class"
+
+    @cached_property
+    def _folder_by_meaning(self) -> dict[str | None, str]:
+        """A spreadsheet has saved the class 007 as 7, unless another folder could be meant too."""
+        meanings = Counter(map(normalised, self.folders))
+        return {meaning: x for x in self.folders if (meaning := normalised(x)) and meanings[meaning] == 1}
 
 
 def _meaning_of_minus_one(stored: Iterable[Counter[str]]) -> Literal["unlabelled", "class"]:

@@ -38,16 +38,15 @@ def shared_by(folders: Iterable[Folder]) -> Folder:
     return tuple(names[0] for names in levels)
 
 
-def interpret(where: str, images: Iterable[str], layout: str, literal: bool, buckets: Collection[str] = ()) -> Meanings:
+def interpret(where: str, images: Iterable[str], layout: str, buckets: Collection[str] = ()) -> Meanings:
     """`buckets` are the top folders that a downloader made."""
     examples = {folder_of(image): image for image in images}
     meaningful, meanings = {folder: folder for folder in examples}, Meanings()
-    if layout == "auto" and not literal:
+    if layout == "auto":
         meaningful, dropped = _without_plumbing(where, examples, buckets)
         if dropped:
             meanings.notes.append(f"folders that are no classes or domains: {_some(dropped)}")
-    if layout == "auto":
-        layout = _infer(where, {meaningful[folder]: image for folder, image in examples.items()}, literal)
+        layout = _infer(where, {meaningful[folder]: image for folder, image in examples.items()})
     for folder, names in meaningful.items():
         meanings.names[folder] = dict(zip(layout.split("/"), map(clean_name, names), strict=False))
     return meanings
@@ -125,7 +124,7 @@ def _plumbing_among(where: str, parent: Folder, siblings: set[str]) -> set[str]:
     return siblings if alike and holders == siblings else set(_splits_among(siblings))
 
 
-def _infer(where: str, examples: Mapping[Folder, str], literal: bool) -> str:
+def _infer(where: str, examples: Mapping[Folder, str]) -> str:
     by_depth = {len(folder): image for folder, image in examples.items() if folder}
     depth = max(by_depth, default=0)
     tops_above = defaultdict(set)
@@ -137,7 +136,7 @@ def _infer(where: str, examples: Mapping[Folder, str], literal: bool) -> str:
     if depth > 2 or (len(by_depth) > 1 and not shared):
         paths = " and ".join(list(by_depth.values())[:2])
         raise UserError(f"cannot tell what the folders in {where} mean, as in {paths}. {_LAYOUTS}")
-    if depth == 2 and not shared and not literal and 1 < len(set().union(*tops_above.values())) < len(tops_above):
+    if depth == 2 and not shared and 1 < len(set().union(*tops_above.values())) < len(tops_above):
         top, below = next(folder for folder in examples if len(folder) == 2)
         raise UserError(
             f"cannot tell what the folders in {where} mean, since no two of the top ones share a subfolder's name. "

@@ -28,6 +28,7 @@ class Entry:
     size: int | None = None
     split: str | None = None
     minus_one_is_class: bool = False
+    exact_names: bool = False
 
 
 def write_manifest(folder: Path, shards: Sequence[Part]) -> None:
@@ -36,16 +37,16 @@ def write_manifest(folder: Path, shards: Sequence[Part]) -> None:
         {"name": Path(shard.location).name, "bytes": shard.size, **_as_json(each)}
         for shard, each in zip(shards, counts, strict=True)
     ]
-    # Where -1 meant no label, packing has dropped it.
-    facts = {"ssltk_shards": FORMAT, "minus_one": "class", **_as_json(Counts.total(counts))}
+    # Packing has settled what each name means: where -1 meant no label, it has dropped it.
+    facts = {"ssltk_shards": FORMAT, "minus_one": "class", "spelling": "exact", **_as_json(Counts.total(counts))}
     files.write_json(folder / NAME, {**facts, "shards": entries})
 
 
-def read_index(folder: str, query: str = "", literal: bool = False) -> dict[str, Entry]:
+def read_index(folder: str, query: str = "") -> dict[str, Entry]:
     """The shards that a folder's index lists, by name. Another tool's manifest lists none."""
     for name, mark, parse in ((NAME, b'"ssltk_shards"', _parse_own), (TIMM_NAME, b'"shard_lengths"', _parse_timm)):
         location = f"{folder or '.'}/{name}"
-        content = b"" if literal and name != NAME else _read(location, query)
+        content = _read(location, query)
         if mark in content:
             try:
                 return parse(json.loads(content), urls.cleaned(location))
@@ -79,7 +80,8 @@ def _parse_own(manifest: dict, name: str) -> dict[str, Entry]:
         labelled = entry.get("labelled", min(count, classes.total()))
         counts = Counts(count, classes, Counter(entry["domains"]), labelled)
         is_class = "-1" in classes and manifest.get("minus_one") == "class"
-        found[entry["name"]] = Entry(count, counts, entry["bytes"], minus_one_is_class=is_class)
+        exact = manifest.get("spelling") == "exact"
+        found[entry["name"]] = Entry(count, counts, entry["bytes"], minus_one_is_class=is_class, exact_names=exact)
     return found
 
 

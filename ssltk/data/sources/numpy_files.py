@@ -16,12 +16,12 @@ from numpy.lib import format as npy
 from ssltk.data import decoder
 from ssltk.data.records import Content, Record
 from ssltk.data.sources import splits
-from ssltk.data.sources.arrays import NAMES, Array, Rows, bands_last, counted
+from ssltk.data.sources.arrays import NAMES, Array, Rows, bands_last
 from ssltk.data.sources.parts import Indexed, Options, Part, Records
 from ssltk.errors import UserError, unknown
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ArrayFile(Indexed):
     """An array that lies uncompressed in a file. A memory map would keep every page that it has read."""
 
@@ -41,7 +41,7 @@ class ArrayFile(Indexed):
         yield self.domain
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class CompressedArray(Part):
     rows: Rows
     member: str
@@ -71,8 +71,7 @@ def open_npy(file: Path, options: Options) -> list[Part]:
             part: Part = Array(location=str(file), length=shape[0], rows=rows, images=np.load(file, mmap_mode="r"))
         else:
             part = ArrayFile(location=str(file), length=shape[0], rows=rows, offset=stream.tell())
-    part.notes += [f"{role}s from {name}.npy" for role, name in beside.items()]
-    return [counted(part)]
+    return [part.noting(*(f"{role}s from {name}.npy" for role, name in beside.items())).counted()]
 
 
 def open_npz(file: Path, options: Options) -> list[Part]:
@@ -91,12 +90,11 @@ def open_npz(file: Path, options: Options) -> list[Part]:
             beside[stacks[0]] |= {"label": other} if is_label else {}
         used = {*stacks, *(name for names in beside.values() for name in names.values())}
         parts = [_open_member(file, archive, name, beside[name]) for name in chosen.taken]
-    for name, part in zip(chosen.taken, parts, strict=True):
-        part.key_prefix = f"{name}/" if len(parts) > 1 else ""
-        chosen.note_on(part)
-        if ignored := [other for other in shapes if other not in used]:
-            part.notes.append(f"ignored arrays (data.columns): {', '.join(ignored)}")
-    return parts
+    if len(parts) > 1:
+        parts = [replace(part, key_prefix=f"{name}/") for name, part in zip(chosen.taken, parts, strict=True)]
+    ignored = [other for other in shapes if other not in used]
+    notes = [f"ignored arrays (data.columns): {', '.join(ignored)}"] if ignored else []
+    return [chosen.noted_on(part).noting(*notes) for part in parts]
 
 
 def refuse_unless_one_image(file: Path) -> None:
@@ -172,13 +170,13 @@ def _open_member(file: Path, archive: zipfile.ZipFile, name: str, beside: Mappin
         rows = Rows.checked(str(file), shape, dtype, {role: arrays[other] for role, other in beside.items()})
         facts: dict[str, Any] = {"location": str(file), "length": shape[0], "size": member.file_size, "rows": rows}
         if fortran:
-            return counted(Array(images=arrays[name], **facts))
+            return Array(images=arrays[name], **facts).counted()
         if member.compress_type != zipfile.ZIP_STORED:
-            return counted(CompressedArray(member=member.filename, **facts))
+            return CompressedArray(member=member.filename, **facts).counted()
         with file.open("rb") as raw:
             raw.seek(member.header_offset + 26)  # Where a zip's local header gives the lengths of its last two fields.
             start = member.header_offset + 30 + int(np.frombuffer(raw.read(4), "<u2").sum())
-        return counted(ArrayFile(offset=start + stream.tell(), **facts))
+        return ArrayFile(offset=start + stream.tell(), **facts).counted()
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

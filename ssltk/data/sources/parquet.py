@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING, Any
 
 from ssltk import urls
@@ -21,7 +21,7 @@ _BUFFER_BYTES = 1 << 20
 _BATCH_BYTES = 4 << 20
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Parquet(Part):
     roles: dict[str, str]
     """The column of each role."""
@@ -64,10 +64,7 @@ def open_parquet(sizes: dict[str, int | None], options: Options) -> list[Part]:
         return parts
     rows = (row for part in with_splits for row in _rows(part.location, {"split": part.roles["split"]}))
     chosen = splits.choose(parts[0].name, (splits.name_in(row["split"]) for row in rows), options)
-    for part in with_splits:
-        part.split_names, part.length = chosen.taken, None
-        chosen.note_on(part)
-    return parts
+    return [chosen.noted_on(replace(part, split_names=chosen.taken, length=None)) for part in with_splits]
 
 
 def holds_images(location: str) -> bool:

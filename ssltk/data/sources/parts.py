@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +16,15 @@ from ssltk.data.records import Content, Counts, Record
 from ssltk.data.sources.labels import Naming
 from ssltk.errors import UserError
 
-Records = Generator[Record, None, None]
+Records = Generator[Record, None, Any]
+"""A part's `read` may return the files that it passed over, by type."""
+
+
+class Tally(NamedTuple):
+    """What reading a part to its end has shown."""
+
+    stored: Counts
+    left_out: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -30,12 +38,14 @@ class Options:
     """Those named after "#", which must exist."""
     columns: Mapping[str, str | int] = field(default_factory=dict)
     root: str | None = None
-    literal: bool = False
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Part(ABC):
-    """One folder, table, shard or array. A kind gives `read`, with labels as they are stored, and `identity`."""
+    """One folder, table, shard or array. A kind gives `read`, with labels as they are stored, and `identity`.
+
+    A part never changes. Its source swaps it for a counted one once it has been read through.
+    """
 
     random_access: ClassVar[bool] = False
     suits_workers: ClassVar[bool] = True
@@ -47,12 +57,14 @@ class Part(ABC):
     size: int | None = None
     shuffled: bool = False
     """Whether it holds a random part of its set, in random order."""
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
     left_out: Counter[str] = field(default_factory=Counter)
     """The files that were passed over, by type."""
     other_splits: tuple[str, ...] = ()
     minus_one_is_class: bool = False
     """Whether that was settled when it was packed."""
+    exact_names: bool = False
+    """Whether its labels are folders' names, or were settled when it was packed. Others are read as cells are."""
 
     # What the source that it belongs to makes of it.
     domain: str | None = None
@@ -80,28 +92,50 @@ class Part(ABC):
     def counts(self) -> Counts | None:
         if self.stored is None:
             return None
-        counts = self.stored.renamed(self.naming.label, self.naming.domain)
+        counts = self.stored.renamed(self._label, self._domain)
         return replace(counts, domains=Counter({self.domain: counts.images})) if self.domain else counts
 
-    def records(self, seed: int | None = None) -> Records:
-        return self._counting(self.read(seed))
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
 
-    def count(self) -> None:
-        for _ in self._counting(self.read() if self.hide else self.read_labels()):
+    def knowing(self, tally: Tally) -> Self:
+        return replace(self, length=tally.stored.images, stored=tally.stored, left_out=tally.left_out)
+
+    def remarks(self) -> Sequence[str]:
+        """Its notes, and any that reading it has added."""
+        return self.notes
+
+    def records(self, seed: int | None = None, finished: Callable[[Tally], None] | None = None) -> Records:
+        """`finished` is told the counts if the records are read to their end."""
+        return self._counting(self.read(seed), finished)
+
+    def counted(self) -> Self:
+        tallies: list[Tally] = []
+        for _ in self._counting(self.read() if self.hide else self.read_labels(), tallies.append):
             pass
+        return self.knowing(tallies[0])
 
     def select(
-        self, wanted: Callable[[int], bool], seed: int | None = None, domain: str | None = None
+        self,
+        wanted: Callable[[int], bool],
+        seed: int | None = None,
+        domain: str | None = None,
+        finished: Callable[[Tally], None] | None = None,
     ) -> Generator[tuple[int, Record], None, None]:
         """Number the records, or those of one domain, and yield the wanted. Random access reads no others."""
-        with closing(self.records(seed)) as records:
+        with closing(self.records(seed, finished)) as records:
             numbered = enumerate(record for record in records if domain in (None, record.domain))
             yield from ((number, record) for number, record in numbered if wanted(number))
 
-    def _counting(self, stored_records: Records) -> Records:
-        counts = Counts()
+    def _counting(self, stored_records: Records, finished: Callable[[Tally], None] | None) -> Records:
+        counts, left_out = Counts(), self.left_out
+
+        def read_through() -> Records:
+            nonlocal left_out
+            left_out = (yield from stored_records) or left_out
+
         with closing(stored_records):
-            for stored in stored_records:
+            for stored in read_through():
                 record = self._named(stored)
                 if self.hide and record.classes and self.hide(record):
                     stored, record = _unlabelled(stored), _unlabelled(record)
@@ -109,11 +143,12 @@ class Part(ABC):
                 yield record
         if self.length not in (None, counts.images):
             raise UserError(f"{self.name} holds {counts.images:,} images, where {self.length:,} were counted.")
-        self.length, self.stored = counts.images, counts
+        if finished:
+            finished(Tally(counts, left_out))
 
     def _named(self, record: Record) -> Record:
-        label = record.label and self.naming.label(record.label)
-        domain = self.domain or (record.domain and self.naming.domain(record.domain))
+        label = record.label and self._label(record.label)
+        domain = self.domain or (record.domain and self._domain(record.domain))
         if self.key_prefix or label != record.label or domain != record.domain:
             record = replace(record, key=self.key_prefix + record.key, label=label, domain=domain)
         if record.labels or record.difficult:
@@ -122,10 +157,16 @@ class Part(ABC):
         return record
 
     def _all_named(self, labels: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, map(self.naming.label, labels))))
+        return tuple(dict.fromkeys(filter(None, map(self._label, labels))))
+
+    def _label(self, stored: str) -> str | None:
+        return self.naming.label(stored, self.exact_names)
+
+    def _domain(self, stored: str) -> str | None:
+        return self.naming.name(stored, self.exact_names)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Indexed(Part):
     """A part of known length whose images can be read in any order."""
 
@@ -145,7 +186,11 @@ class Indexed(Part):
         return (self.entry(index) for index in self._order(None))
 
     def select(
-        self, wanted: Callable[[int], bool], seed: int | None = None, domain: str | None = None
+        self,
+        wanted: Callable[[int], bool],
+        seed: int | None = None,
+        domain: str | None = None,
+        finished: Callable[[Tally], None] | None = None,
     ) -> Generator[tuple[int, Record], None, None]:
         order = self._order(seed)
         if domain is not None:
@@ -160,7 +205,7 @@ class Indexed(Part):
         return iter(range(length)) if seed is None else map(int, np.random.default_rng(seed).permutation(length))
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Files(Indexed):
     """Images whose names and labels are all known."""
 
@@ -168,8 +213,9 @@ class Files(Indexed):
     load: Callable[[Record], Content] | None = None
     """Fetches a listed record's content, where that is no image file of its own."""
 
-    def __post_init__(self) -> None:
-        self.length, self.stored = len(self.listed), Counts.of(self.listed)
+    @classmethod
+    def of(cls, location: str, listed: Sequence[Record], **facts: Any) -> Self:
+        return cls(location=location, listed=listed, length=len(listed), stored=Counts.of(listed), **facts)
 
     def entry(self, index: int) -> Record:
         return self.listed[index]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -24,10 +24,8 @@ _PEEK = 16
 _MOST_MEMBERS = 256
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Shard(Part):
-    literal: bool = False
-
     def read(self, seed: int | None = None) -> Records:
         """In the order stored, which is the only one that a tar offers."""
         return self._records(with_images=True)
@@ -40,13 +38,18 @@ class Shard(Part):
         if self.shuffled and self.stored:
             yield self.length, sorted(self.stored.classes.items()), sorted(self.stored.domains.items())
 
+    def remarks(self) -> Sequence[str]:
+        if any(is_tar(kind) or kind == ".gz" for kind in self.left_out) and not self.notes:
+            return [f"{self.name} holds other archives, which must be unpacked from it first"]
+        return self.notes
+
     def _records(self, with_images: bool) -> Records:
         left_out = Counter[str]()
         lone_images, lone_labels = set[int](), set[int]()
         apart: dict[str, Sample] = {}
         with closing(self._samples(with_images)) as samples:
             start = list(islice(samples, _PEEK))
-            if not self.literal and self._may_lie_apart([sample for _, sample in start]):
+            if self._may_lie_apart([sample for _, sample in start]):
                 apart = self._all_sidecars()
             for key, sample in chain(start, samples):
                 images = _images_in(sample)
@@ -56,18 +59,16 @@ class Shard(Part):
                         lone_labels.add(hash(key))
                 elif len(images) == len(sample) and not apart:
                     lone_images.add(hash(key))
-                if not self.literal and hash(key) in lone_labels and hash(key) in lone_images:
+                if hash(key) in lone_labels and hash(key) in lone_images:
                     raise UserError(
                         f"in {self.name}, the label of {key} lies apart from its image. A shard keeps each sample's "
                         "files together: make it again with `tar --sort=name`."
                     )
-                if len(images) > 1 and not self.literal:
+                if len(images) > 1:
                     images = _without_annotations(images, left_out)
                 members = apart[key] | sample if key in apart else sample
                 yield from (self._record(key, name, members, images) for name in images)
-        self.left_out = left_out
-        if any(is_tar(kind) or kind == ".gz" for kind in left_out) and not self.notes:
-            self.notes.append(f"{self.name} holds other archives, which must be unpacked from it first")
+        return left_out
 
     def _samples(self, with_images: bool) -> Generator[tuple[str, Sample], None, None]:
         def wanted(name: str) -> bool:
@@ -76,7 +77,7 @@ class Shard(Part):
         key, stem, sample = "", "", Sample()
         with closing(tars.members(self.location, wanted)) as members:
             for member in members:
-                if not self.literal and re.match(r"__[^/]*__(/|$)", member.name):  # WebDataset's own metadata.
+                if re.match(r"__[^/]*__(/|$)", member.name):  # WebDataset's own metadata.
                     continue
                 # In cat.1.jpg, cat.2.jpg and so on, thousands of images share one key.
                 is_full = len(sample) >= _MOST_MEMBERS and member.name.rpartition(".")[0] != stem
@@ -112,14 +113,12 @@ class Shard(Part):
                 facts["label"] = cls.decode("utf-8-sig")
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.name}: the cls or json of {name} cannot be read: {error}.") from None
-        if self.literal and not self.minus_one_is_class and facts.get("label") in (-1, "-1"):
-            facts["label"] = None
         return columns.record_of(stem if len(images) == 1 else name, members[name], facts, self.name, facts.get("path"))
 
     def _sidecar(self, kind: str, stem: str, key: str, members: Sample, images: list[str]) -> bytes | None:
         """ "a.v1.png" takes "a.v1.cls", or else "a.cls", or else one such as "a.label.CLS" that is no other image's."""
         exact = members.get(f"{stem}.{kind}", members.get(f"{key}.{kind}"))
-        if exact is not None or self.literal or len(members) == len(images):
+        if exact is not None or len(members) == len(images):
             return exact
         by_stem = {name.rpartition(".")[0]: content for name, content in members.items() if suffix_of(name) == kind}
         others = {image.rpartition(".")[0] for image in images} - {stem, key}

@@ -1,24 +1,22 @@
 """A set of images, made of any number of parts."""
 
-import copy
 import hashlib
 import math
-import os
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 
 import numpy as np
 
 from ssltk import console
 from ssltk.data import decoder
-from ssltk.data.records import Counts, Record, in_order
+from ssltk.data.records import Counts, Record, as_digests, in_order
 from ssltk.data.sources import remote, splits
-from ssltk.data.sources.parts import Part, Records
+from ssltk.data.sources.parts import Part, Records, Tally
 
 PEEK = 64
 _SIZES_ASKED = 32
@@ -26,12 +24,19 @@ _SIZES_ASKED = 32
 
 class Source:
     def __init__(self, name: str, parts: Sequence[Part]) -> None:
-        self.name, self.parts = name, parts
+        self.name, self.parts = name, list(parts)
         self._counts: Counts | None = None
         self.with_all_labels = self
 
     def records(self) -> Records:
-        return _with_unique_keys(chain.from_iterable(part.records() for part in self.parts))
+        return _with_unique_keys(chain.from_iterable(map(self.read_part, range(len(self.parts)))))
+
+    def read_part(self, index: int, seed: int | None = None) -> Records:
+        return self.parts[index].records(seed, partial(self.learn, index))
+
+    def learn(self, index: int, tally: Tally) -> None:
+        """Keep the counts of a part that has been read through."""
+        self.parts[index] = self.parts[index].knowing(tally)
 
     @property
     def counted(self) -> bool:
@@ -41,7 +46,7 @@ class Source:
     def count(self) -> Counts:
         """Count the images, classes and domains. This reads each part whose labels are not yet known."""
         if self._counts is None:
-            self._count_parts([part for part in self.parts if part.stored is None])
+            self._count_parts([index for index, part in enumerate(self.parts) if part.stored is None])
             self._counts = Counts.total(counts for part in self.parts if (counts := part.counts))
         return self._counts
 
@@ -53,17 +58,17 @@ class Source:
 
     def count_images(self) -> int:
         """Cheaper than `count` where an index gives the lengths but not the labels."""
-        self._count_parts([part for part in self.parts if part.length is None])
+        self._count_parts([index for index, part in enumerate(self.parts) if part.length is None])
         return self.length or 0
 
     @cached_property
     def first(self) -> list[Record]:
         """A few images, to judge the rest by. They come from each domain that the recipe names."""
         found: dict[str | None, list[Record]] = {}
-        for part in self.parts:
+        for index, part in enumerate(self.parts):
             seen = found.setdefault(part.location if part.random_access else part.domain, [])
             if len(seen) < PEEK:
-                with closing(part.records(seed=0)) as records:
+                with closing(self.read_part(index, seed=0)) as records:
                     seen += islice(records, PEEK - len(seen))
         return [record for seen in found.values() for record in seen]
 
@@ -107,14 +112,30 @@ class Source:
 
     def without_labels(self, hide: Callable[[Record], bool]) -> "Source":
         """The same images, with no label on those for which `hide` is true. It is asked only about labelled ones."""
-        parts = [copy.copy(part) for part in self.parts]
-        for part in parts:
-            part.hide, part.stored = hide, None
-        source = Source(self.name, parts)
+        source = Source(self.name, [replace(part, hide=hide, stored=None) for part in self.parts])
         source.with_all_labels = self
         if self.counted:
             source.count()
         return source
+
+    def beside(self, other: "Source") -> "Source":
+        """With cells that name one of the other's folders read as that folder's class. Mostly it is the same source."""
+        naming = self.parts[0].naming
+        added = other.parts[0].naming.folders - naming.folders
+        if all(part.exact_names for part in self.parts) or all(naming.name(name) == name for name in added):
+            return self
+        naming = replace(naming, folders=naming.folders | added)
+        return Source(self.name, [replace(part, naming=naming) for part in self.parts])
+
+    def labelled_digests(self) -> np.ndarray:
+        """Of the files of all its labelled images. Nothing is decoded."""
+        digests = []
+        with console.progress("labels", self.length) as advance:
+            for record in self.records():
+                if record.classes:
+                    digests.append(record.digest())
+                advance(1)
+        return as_digests(digests)
 
     def fingerprint(self) -> str:
         """Changes with any name, label or size, but not when the set is moved or its URLs are signed again."""
@@ -124,16 +145,6 @@ class Source:
         sizes = remote.sizes_of([part.location for part in asked])
         return _hashed(chain(chain.from_iterable(part.identity() for part in parts), sizes))
 
-    def fingerprint_of_format_1(self) -> str:
-        """What a checkpoint of format 1 holds for the same data, when that is read with `data.literal`."""
-        facts: list[Iterable[object]] = []
-        for part in self.with_all_labels.parts:
-            size = part.size if part.shuffled or not remote.is_url(part.location) else None
-            facts.append(
-                part.identity() if part.random_access else [(os.path.basename(part.location), size, part.domain)]
-            )
-        return _hashed(chain.from_iterable(facts))
-
     def __str__(self) -> str:
         if self.counted:
             found = str(self.count())
@@ -141,19 +152,19 @@ class Source:
             found = f"{len(self.parts):,} shards, not counted"
         else:
             found = f"{self.length:,} images, labels not counted"
-        stored = Counts.total(part.stored for part in self.parts if part.stored)
-        notes = [note for part in self.parts for note in part.notes]
-        notes += self.parts[0].naming.notes(stored.classes, stored.domains) if self.parts else []
+        notes = [note for part in self.parts for note in part.remarks()]
+        if self.parts:
+            notes += self.parts[0].naming.notes(stored_in(self.parts, exact=False), stored_in(self.parts, exact=True))
         if left_out := sum((part.left_out for part in self.parts), Counter[str]()):
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common())
             notes.append(f"left out for their type: {kinds}")
         return "; ".join([f"{self.name}: {found}", *dict.fromkeys(notes)])
 
-    def _count_parts(self, parts: Sequence[Part]) -> None:
-        if parts:
-            with console.progress("counting", len(parts)) as advance:
-                for part in parts:
-                    part.count()
+    def _count_parts(self, indices: Sequence[int]) -> None:
+        if indices:
+            with console.progress("counting", len(indices)) as advance:
+                for index in indices:
+                    self.parts[index] = self.parts[index].counted()
                     advance(1)
 
     def _uniform_sample(self, limit: int) -> Iterator[Record]:
@@ -176,6 +187,11 @@ class Source:
                 if seen[kind] in wanted[kind]:
                     yield record
                 seen[kind] += 1
+
+
+def stored_in(parts: Iterable[Part], exact: bool) -> Counts:
+    """The labels that are known of the parts whose names are exact, or of the others."""
+    return Counts.total(part.stored for part in parts if part.stored and part.exact_names == exact)
 
 
 def _choose(lengths: Sequence[int], count: int) -> Iterator[set[int]]:

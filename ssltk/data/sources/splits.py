@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 from unicodedata import normalize
 
 from ssltk.data.records import clean_name
@@ -10,6 +11,7 @@ from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Options, Part
 from ssltk.errors import UserError, unknown
 
+SomePart = TypeVar("SomePart", bound=Part)
 _ROLES = {
     **dict.fromkeys(("train", "training", "trainval", "trainset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev", "eval"), "val"),
@@ -48,11 +50,11 @@ class Chosen:
     taken: tuple[str, ...]
     left: tuple[str, ...] = ()
 
-    def note_on(self, part: Part) -> None:
-        if self.left:
-            part.other_splits = self.left
-            left = ", ".join(name or "(blank)" for name in self.left)
-            part.notes.append(f"the split {', '.join(self.taken)}, without {left}")
+    def noted_on(self, part: SomePart) -> SomePart:
+        if not self.left:
+            return part
+        left = ", ".join(name or "(blank)" for name in self.left)
+        return replace(part, other_splits=self.left).noting(f"the split {', '.join(self.taken)}, without {left}")
 
 
 def choose(where: str, found: Iterable[str], options: Options) -> Chosen:

@@ -44,9 +44,9 @@ def read_rows(name: str, content: bytes, named: Mapping[str, str | int], is_imag
         text, encoding = guess_bytes(content)
     except UnicodeDecodeError as error:
         raise UserError(f'{name} is damaged ({error}). Save it again as "CSV UTF-8".') from None
-    if text.rstrip("\0").count("\0") > len(text) / 10:
+    text = text.replace("\ufeff", "").rstrip("\0\x1a")
+    if "\0" in text:
         raise UserError(f'{name} is no text in an encoding that ssltk reads. Save it again as "CSV UTF-8".')
-    text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     if not text.strip():
         raise NoHeader(f"{name} is empty.")
     if suffix_of(name) in ("jsonl", "ndjson"):

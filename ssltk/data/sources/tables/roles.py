@@ -34,11 +34,10 @@ class Row:
 
 def interpret(table: Table, options: Options, is_image: Callable[[str], object]) -> tuple[list[Row], list[str]]:
     """The rows, and notes on the columns."""
-    found = _literal_roles(table, options) if options.literal else _roles(table, options, is_image)
-    if not options.literal:
-        table = _without_stray_rows(table, found["path"], is_image)
+    found = _roles(table, options, is_image)
+    table = _without_stray_rows(table, found["path"], is_image)
     classes: list[int] = []
-    if not found.keys() & {"label", "labels"} and not options.literal and "label" not in options.columns:
+    if not found.keys() & {"label", "labels"} and "label" not in options.columns:
         classes = _class_columns(table, found)
         if not classes and "domain" not in found:
             _take_the_only_label(table, found, options)
@@ -62,8 +61,8 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
             by_role["label"] = names if several else next(iter(names), None)
         record = columns.record_of(as_path(by_role["path"]), b"", by_role)
         split = splits.name_in(by_role["split"]) if "split" in by_role else None
-        rows.append(Row(line, _as_format_1(record) if options.literal else record, split))
-    if "labels" in found and "label" not in found and not options.literal:
+        rows.append(Row(line, record, split))
+    if "labels" in found and "label" not in found:
         rows = _with_single_labels(rows)
     notes = [f"a column for each of {len(classes):,} classes"] if classes else []
     return rows, table.notes + notes + columns.describe(table.header, found, classes)
@@ -135,27 +134,6 @@ def _without_stray_rows(table: Table, path: int, is_image: Callable[[str], objec
         return table
     note = f"ignored lines: {', '.join(map(str, sorted(stray)[:8]))}" + (", ..." if len(stray) > 8 else "")
     return replace(table, rows=[row for row in table.rows if row[0] not in stray], notes=[*table.notes, note])
-
-
-def _literal_roles(table: Table, options: Options) -> dict[str, int]:
-    header = [name.lower() for name in table.header]
-    named = {role: role if role in header else "" for role in ("label", "labels", "difficult", "domain")}
-    return columns.assign(table.name, header, {"path": "path", "split": "", **named, **options.columns})
-
-
-def _as_format_1(record: Record) -> Record:
-    """Even word for word, a column of whole numbers with gaps is often saved as 1.0, 2.0."""
-
-    def whole(name: str) -> str:
-        return re.sub(r"^(\d+)[.,]0+$", r"\1", name)
-
-    return replace(
-        record,
-        label=record.label and whole(record.label),
-        domain=record.domain and whole(record.domain),
-        labels=record.labels and tuple(dict.fromkeys(map(whole, record.labels))),
-        difficult=tuple(dict.fromkeys(map(whole, record.difficult))),
-    )
 
 
 def _class_columns(table: Table, found: dict[str, int]) -> list[int]:

@@ -64,16 +64,12 @@ def open_table(file: Path, options: Options) -> Files:
     for row, path in zip(taken, _one_each(table.name, taken, matches, disk.root), strict=True):
         real = os.path.join(real_folder(posixpath.dirname(path)), posixpath.basename(path))
         key = Path(os.path.relpath(real, home)).as_posix() if os.path.isabs(path) else path
-        key, real = (row.record.key, row.record.key) if options.literal else (key, real)
         placed.append((real, replace(row, record=replace(row.record, key=key, content=disk.root / path))))
-    records = list(_without_repeats(table.name, placed, options.literal).values())
-    _refuse_two_spellings(table.name, records, options.literal)
-    part = Files(location=str(file), listed=records, notes=notes)
-    if any(suffix_of(str(record.content)) == "npy" for record in records):
-        part.load = numpy_files.load_image
-    if chosen:
-        chosen.note_on(part)
-    return part
+    records = list(_without_repeats(table.name, placed).values())
+    _refuse_two_spellings(table.name, records)
+    of_arrays = any(suffix_of(str(record.content)) == "npy" for record in records)
+    part = Files.of(str(file), records, notes=notes, load=numpy_files.load_image if of_arrays else None)
+    return chosen.noted_on(part) if chosen else part
 
 
 def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str], options: Options) -> Labelled:
@@ -93,10 +89,10 @@ def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str]
         if chosen := _choose_split(name, rows, options):
             labelled.chosen = chosen
             labelled.in_other_splits |= {image for image, row in placed if row.split not in chosen.taken}
-        labelled.rows |= _without_repeats(name, placed, literal=False)
+        labelled.rows |= _without_repeats(name, placed)
         labelled.files.append(path)
         labelled.notes += [f"labels from {posixpath.basename(path)}", *notes]
-    _refuse_two_spellings(where, list(labelled.rows.values()), literal=False)
+    _refuse_two_spellings(where, list(labelled.rows.values()))
     return labelled
 
 
@@ -123,12 +119,12 @@ def _one_each(name: str, rows: Sequence[Row], matches: Sequence[list[str]], root
     return [found[0] for found in matches]
 
 
-def _without_repeats(name: str, placed: Iterable[tuple[str, Row]], literal: bool) -> dict[str, Record]:
+def _without_repeats(name: str, placed: Iterable[tuple[str, Row]]) -> dict[str, Record]:
     """One record for each file, however many rows name it and however they spell its path."""
 
     def meaning(record: Record) -> list[object]:
         names = (record.label, record.domain, *(record.labels or ()), "", *record.difficult)
-        return [name if literal or not name else normalised(name) for name in names]
+        return [name and normalised(name) for name in names]
 
     firsts: dict[str, Row] = {}
     for file, row in placed:
@@ -141,11 +137,11 @@ def _without_repeats(name: str, placed: Iterable[tuple[str, Row]], literal: bool
     return {file: row.record for file, row in firsts.items()}
 
 
-def _refuse_two_spellings(name: str, records: Sequence[Record], literal: bool) -> None:
+def _refuse_two_spellings(name: str, records: Sequence[Record]) -> None:
     classes = {label for record in records for label in record.classes}
     for names in (classes, {record.domain for record in records if record.domain}):
         seen: dict[str, str] = {}
-        for spelling in sorted(names if literal else set(filter(None, map(normalised, names)))):
+        for spelling in sorted(set(filter(None, map(normalised, names)))):
             # Single letters are left alone: a set of handwritten characters has both "a" and "A".
             twin = seen.setdefault(normalize("NFKC", spelling).casefold().rstrip("."), spelling)
             if len(spelling) > 1 and twin != spelling:

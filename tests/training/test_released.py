@@ -1,4 +1,4 @@
-"""Run folders that the release of format 1 made. format_1/make.py says how."""
+"""Run folders and shards that earlier releases made. released/make.py says how."""
 
 import json
 import tarfile
@@ -14,9 +14,9 @@ from ssltk.errors import Interrupted
 from ssltk.training.trainer import Trainer
 
 
-@pytest.fixture
-def stored():
-    with tarfile.open(Path(__file__).parent / "format_1" / "runs.tar.xz") as archive:
+@pytest.fixture(params=[1, 2])
+def stored(request):
+    with tarfile.open(Path(__file__).parent / "released" / f"format_{request.param}.tar.xz") as archive:
         archive.extractall(filter="data")
     return json.loads(Path("expected.json").read_text())
 
@@ -28,7 +28,11 @@ def assert_losses(folder, run, first_new):
     assert losses == pytest.approx(run["losses"], rel=0.03 if with_muon else 1e-3)
 
 
-@pytest.mark.parametrize("name", ["prelax", "domains", "lars", "own recipe"])
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [(1, name) for name in ("prelax", "domains", "own recipe")] + [(2, name) for name in ("lars", "respelt", "packed")],
+    indirect=["stored"],
+)
 def test_the_same_command_resumes_a_run_with_the_loss_that_it_began_with(stored, name, monkeypatch, capsys):
     run, folders, step = stored[name], set(Path("runs").iterdir()), Trainer.step
 
@@ -46,6 +50,26 @@ def test_the_same_command_resumes_a_run_with_the_loss_that_it_began_with(stored,
     assert_losses(results["run"]["folder"], run, first_new=3)
 
 
+@pytest.mark.parametrize(("stored", "name"), [(1, "lars")], indirect=["stored"])
+def test_a_run_whose_behaviour_is_gone_resumes_and_says_what_differs(stored, name, capsys):
+    results = ssltk.train(stored[name]["recipe"], stored[name]["overrides"])
+    assert "resuming     from step 3" in capsys.readouterr().out
+    assert "from step 3, moving averages and frozen modules no longer have dropout" in results["verdict"]["notes"]
+    losses = [line["loss"] for line in metrics_of(results["run"]["folder"])]
+    assert losses[:3] == stored[name]["losses"][:3] and len(losses) == 6
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+def test_a_run_that_read_its_set_word_for_word_keeps_its_classes(stored):
+    run = stored["literal"]
+    [folder] = [file.parent for file in Path("runs").glob("*/recipe.toml") if "literal = true" in file.read_text()]
+    with pytest.raises(UserError, match=r"data\.literal: this key is gone.*spelling"):
+        ssltk.train(run["recipe"], run["overrides"])
+    results = ssltk.train(run["recipe"], [x for x in run["overrides"] if "literal" not in x] + [f"output={folder}"])
+    assert results["knn"]["classes"].keys() == {"007", "7", "NA", "x"}
+    assert_losses(folder, run, first_new=3)
+
+
 def test_a_stored_recipe_repeats_its_run(stored):
     ssltk.train("finished", ["output=again"])
     assert_losses("again", stored["prelax"], first_new=0)
@@ -55,6 +79,9 @@ def test_a_finished_run_prints_gives_its_features_and_goes_on(stored):
     run = stored["prelax"]
     options = [*run["overrides"], "output=finished"]
     assert ssltk.train(run["recipe"], options)["knn"]["top1"] == run["knn"]
+    assert ssltk.evaluate("finished")["knn"]["top1"] == pytest.approx(
+        run["knn"], abs=0.2 if "format = 1" in Path("finished/recipe.toml").read_text() else 0
+    )
     features = ssltk.embed("finished", "sample:fashion/val").features
     np.testing.assert_allclose(features[:5], run["features"], rtol=1e-3, atol=1e-4)
     for other in (["byol_prelax", "optimizer.lr=0.5"], ["byol"]):

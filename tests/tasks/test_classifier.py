@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from ssltk.commands.classifier import find_originals, fit_calibrated
 from ssltk.data.decoder import decode
 from ssltk.data.sources import open_source
+from ssltk.tasks.classifier import fit_calibrated
 
 
 def blobs(count, seed, classes=4, distance=0.45):
@@ -58,7 +58,9 @@ def test_confidences_and_the_expected_accuracy_hold_on_new_images(count):
 
 def test_copies_do_not_inflate_the_accuracy_of_labels_that_mean_nothing():
     features, labels = torch.randn(60, 128), torch.arange(60) % 2
-    fitted = fit_calibrated(features.repeat(4, 1) + 1e-6 * torch.randn(240, 128), labels.repeat(4), 2)
+    fitted = fit_calibrated(
+        features.repeat(4, 1) + 1e-6 * torch.randn(240, 128), labels.repeat(4), 2, torch.arange(60).repeat(4)
+    )
     assert fitted.distinct.sum() == 60
     assert (fitted.held_out.argmax(1) == labels.repeat(4)).float().mean() < 0.7
     assert fitted.classifier(torch.randn(100, 128)).softmax(1).amax(1).mean() < 0.65
@@ -66,7 +68,9 @@ def test_copies_do_not_inflate_the_accuracy_of_labels_that_mean_nothing():
 
 def test_copies_with_two_labels_are_judged_by_the_same_fold():
     features, labels = blobs(40, 0)
-    fitted = fit_calibrated(torch.cat([features, features[:8]]), torch.cat([labels, (labels[:8] + 1) % 4]), 4)
+    fitted = fit_calibrated(
+        torch.cat([features, features[:8]]), torch.cat([labels, (labels[:8] + 1) % 4]), 4, torch.arange(48) % 40
+    )
     torch.testing.assert_close(fitted.held_out[:8], fitted.held_out[40:])
 
 
@@ -82,13 +86,6 @@ def test_a_class_with_one_label_can_be_predicted_and_is_not_judged():
     fitted = fit_calibrated(features[given], labels[given], 4)
     assert fitted.judged.tolist() == [True] * 60 + [False]
     assert (fitted.classifier(features[labels == 3]).argmax(1) == 3).float().mean() > 0.9
-
-
-@given(st.lists(st.integers(0, 30), min_size=1, max_size=80))
-def test_images_share_an_original_exactly_when_they_are_copies(choices):
-    rows = torch.tensor(choices)
-    originals = find_originals(torch.randn(31, 8, generator=torch.Generator().manual_seed(0))[rows])
-    assert (originals[:, None] == originals).equal(rows[:, None] == rows)
 
 
 @given(st.lists(st.integers(1, 7), min_size=2, max_size=4), st.booleans())

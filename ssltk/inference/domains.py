@@ -1,10 +1,13 @@
 """`data.align_domains`: each image's unit feature, less the mean unit feature of its domain."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ssltk.inference.features import FeatureTable
 
 Means = Mapping[str, Sequence[float]]
 """By domain, as an export's "domain_means" holds them."""
@@ -37,12 +40,24 @@ def domain_means(vectors: Tensor, domains: Domains, known: Means | None = None) 
 
 
 def aligned(vectors: Tensor, domains: Domains, known: Means | None = None) -> Tensor:
-    """From [images, dim], or [images, copies, dim] with the plain image first. A new domain gets its own mean."""
-    means = domain_means(vectors if vectors.ndim == 2 else vectors[:, 0], domains, known)
+    """From [images, dim], or from [images, copies, dim] if all their domains are known. A new one gets its own mean."""
+    means = domain_means(vectors, domains, known)
     units = F.normalize(vectors, dim=-1)
     for name, rows in _rows_by_domain(domains).items():
         units[rows] -= torch.tensor(means[name])
     return units
+
+
+def aligned_table(table: FeatureTable, known: Means) -> FeatureTable:
+    domains = table.domains
+    means = domain_means(table.vectors, domains, known)
+    copies = None if table.augmented is None else aligned(table.augmented, domains, means)
+    return replace(table, vectors=aligned(table.vectors, domains, means), augmented=copies)
+
+
+def less_nearest_mean(units: Tensor, means: Tensor) -> Tensor:
+    """Align unit vectors [images, dim] whose domains are unknown, by the nearest of `means` [domains, dim]."""
+    return units - means[(2 * units @ means.T - means.square().sum(1)).argmax(1)]
 
 
 def notes_on_means(domains: Domains, known: Iterable[str] = ()) -> list[str]:

@@ -1,6 +1,7 @@
-"""Write runs.tar.xz: run folders of format 1, and what that release went on to compute from them.
+"""Write format_N.tar.xz: run folders that a release made, and what that release went on to compute from them.
 
-Run it with commit 94b136d on the path: PYTHONPATH=CHECKOUT:CHECKOUT/plugins python make.py
+Run it with the release on the path, 94b136d for format 1 and 6cf7da2 for format 2:
+PYTHONPATH=CHECKOUT:CHECKOUT/plugins python make.py
 """
 
 import contextlib
@@ -11,8 +12,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from PIL import Image
+
 import ssltk
+from ssltk.cli import app
 from ssltk.errors import Interrupted
+from ssltk.runs import FORMAT
 from ssltk.training.trainer import Trainer
 
 SMALL = [
@@ -44,6 +49,10 @@ COMMANDS = {
     ],
     "own recipe": ["own.toml"],
 }
+if FORMAT > 1:
+    COMMANDS["respelt"] = ["supervised", "data.train=photos"]
+    COMMANDS["literal"] = ["supervised", "data.train=photos", "data.literal=true"]
+    COMMANDS["packed"] = ["supervised", "data.train=shards", "data.cache=false"]
 OWN = """
 data.train = "sample:fashion/val"
 views = { size = 16, count = 3 }
@@ -59,10 +68,20 @@ def stop_at_step_3(trainer, batch, step=Trainer.step):
     return step(trainer, batch)
 
 
+def write_photos():
+    """In folders whose names a spreadsheet would rewrite."""
+    for index in range(32):
+        folder = Path("photos", ["007", "7", "NA", "x"][index % 4])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (60 * (index % 4), 8 * index, 0)).save(folder / f"{index}.png")
+    app(["pack", "photos", "shards"], standalone_mode=False)
+
+
 def main():
-    archive, expected, step = Path(__file__).with_name("runs.tar.xz").resolve(), {}, Trainer.step
+    archive, expected, step = Path(__file__).with_name(f"format_{FORMAT}.tar.xz").resolve(), {}, Trainer.step
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         Path("own.toml").write_text(OWN)
+        write_photos()
         for label, (recipe, *overrides) in COMMANDS.items():
             overrides += [*SMALL, "train.checkpoint_every=3"]
             results = ssltk.train(recipe, [*overrides, "output=finished"])

@@ -11,10 +11,13 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor, nn
 
+from ssltk.tasks.logistic import fit_logistic
+
 FOLDS = 5
 RIDGE, LOGISTIC_PENALTY = 0.5, 0.01
 LABELS_FOR_LOGISTIC, LABELS_FOR_ONE_FOLD = 500, 5000
 ROWS_TO_CALIBRATE = 10_000
+_LBFGS = {"maxiter": 30, "maxcor": 5}
 IMPOSSIBLE = -1e4
 """The logit of a class that a fold does not have."""
 
@@ -49,12 +52,14 @@ class Fitted:
 Fit = Callable[[Tensor, Tensor, int], Classifier]
 
 
-def fit_calibrated(features: Tensor, labels: Tensor, classes: int, unseen: Tensor | None = None) -> Fitted:
-    """`labels` are indices, and every class has an image.
+def fit_calibrated(
+    features: Tensor, labels: Tensor, classes: int, originals: Tensor | None = None, unseen: Tensor | None = None
+) -> Fitted:
+    """`labels` are indices, and every class has an image. `originals` give each image a number that its copies share.
 
     `unseen` marks the images whose labels the encoder did not train on. The others are too easy to calibrate by.
     """
-    originals = find_originals(features)
+    originals = torch.arange(len(labels)) if originals is None else originals
     _, pairs = (originals * classes + labels).unique(return_inverse=True)
     rows = torch.arange(len(labels))
     kept = torch.zeros(int(pairs.max()) + 1, dtype=torch.long).scatter_reduce(
@@ -72,23 +77,6 @@ def fit_calibrated(features: Tensor, labels: Tensor, classes: int, unseen: Tenso
     shift = prior_weight * log_prior
     calibrated = Classifier(classifier.centre, scale * classifier.weights, scale * classifier.bias + shift)
     return Fitted(calibrated, logits.mul_(scale).add_(shift).softmax(1)[pairs], judged[pairs], kept[pairs] == rows)
-
-
-def find_originals(features: Tensor) -> Tensor:
-    """A number for each image, which its copies share, even those saved in another format or with other metadata.
-
-    Copies have the same features to rounding, so they lie side by side when sorted along any direction.
-    """
-    direction = torch.randn(features.shape[1], generator=torch.Generator().manual_seed(0))
-    order = (features @ direction).argsort()
-    ordered, first = features[order], torch.arange(len(order))
-    tolerance = 1e-4 * ordered.var(0, correction=0).sum().sqrt()
-    for lag in range(1, 5):  # Another image may fall between two copies.
-        [later] = ((ordered[lag:] - ordered[:-lag]).norm(dim=1) <= tolerance).nonzero(as_tuple=True)
-        first[later + lag] = later
-    while not first.equal(first[first]):
-        first = first[first]
-    return first[order.argsort()]
 
 
 def _folds(originals: Tensor, labels: Tensor) -> Tensor:
@@ -161,19 +149,10 @@ def _fit_closed_form(features: Tensor, labels: Tensor, classes: int, shrinkage: 
 
 
 def _fit_logistic(features: Tensor, labels: Tensor, classes: int) -> Classifier:
-    """Minimise the summed cross-entropy + penalty / 2 |W|², on whitened axes, along which L-BFGS needs few steps."""
     centre = F.normalize(features).mean(0)
-    x, penalty = _centred(features, centre), LOGISTIC_PENALTY / len(labels)
-    variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())
-    whitening = (axes / (variances.clamp(min=0) + 100 * penalty).sqrt()).float()
-
-    def loss(values: Tensor) -> Tensor:
-        weights = whitening @ values[1:]
-        return F.cross_entropy(torch.addmm(values[0], x, weights), labels) + penalty / 2 * weights.square().sum()
-
-    values = _minimise(loss, torch.zeros(1 + x.shape[1], classes), steps=30)  # The bias is the first row.
-    present = labels.bincount(minlength=classes) > 0
-    return Classifier(centre, whitening @ values[1:], values[0].where(present, IMPOSSIBLE))
+    penalty = LOGISTIC_PENALTY * features.shape[1] / len(labels)
+    weights, bias = fit_logistic(_centred(features, centre), labels, classes, [penalty]).as_linear()
+    return Classifier(centre, weights, bias.where(labels.bincount(minlength=classes) > 0, IMPOSSIBLE))
 
 
 def _calibrate(logits: Tensor, labels: Tensor, log_prior: Tensor) -> tuple[float, float]:
@@ -190,29 +169,14 @@ def _calibrate(logits: Tensor, labels: Tensor, log_prior: Tensor) -> tuple[float
     others = possible / (possible.sum(1, keepdim=True) - 1) / (len(labels) + 2)
     targets = others.scatter(1, labels[:, None], (len(labels) + 1) / (len(labels) + 2))
 
-    def loss(values: Tensor) -> Tensor:
-        return F.cross_entropy((values[0] * logits + values[1] * log_prior).where(possible, IMPOSSIBLE), targets)
-
-    scale, prior_weight = _minimise(loss, torch.tensor([1.0, 0.5]), steps=30, bounds=[(0.01, 100), (0, 1)]).tolist()
-    return scale, prior_weight
-
-
-@torch.enable_grad()
-def _minimise(
-    loss: Callable[[Tensor], Tensor], start: Tensor, steps: int, bounds: list[tuple[float, float]] | None = None
-) -> Tensor:
-    """By SciPy's L-BFGS. torch's own would first import torch's compiler, which takes longer than the whole fit."""
-
-    def value_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+    @torch.enable_grad()
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         point = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-        value = loss(point.view_as(start))
+        value = F.cross_entropy((point[0] * logits + point[1] * log_prior).where(possible, IMPOSSIBLE), targets)
         return value.item(), torch.autograd.grad(value, point)[0].double().numpy()
 
-    options = {"maxiter": steps, "maxcor": 5}
-    found = minimize(
-        value_and_gradient, start.flatten().numpy(), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-    )
-    return torch.tensor(found.x, dtype=torch.float32).view_as(start)
+    found = minimize(loss, [1.0, 0.5], jac=True, method="L-BFGS-B", bounds=[(0.01, 100), (0, 1)], options=_LBFGS)
+    return float(found.x[0]), float(found.x[1])
 
 
 def _centred(features: Tensor, centre: Tensor) -> Tensor:

@@ -1,15 +1,20 @@
-"""What the commands remember between calls: bytes by key, in one SQLite file of bounded size."""
+"""Features that have been computed: bytes by key, with a checksum, in one SQLite file of bounded size."""
 
+import hashlib
 import os
 import sqlite3
+import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ssltk import console
+from ssltk.data.records import Record
 from ssltk.errors import UserError
 
 DEFAULT_GB = 4.0
+LARGE_FILE_BYTES, SETTLED_SECONDS = 1 << 16, 3
 _SCHEMA = """
 PRAGMA page_size = 16384; PRAGMA auto_vacuum = FULL; PRAGMA trusted_schema = OFF; PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS entries (key BLOB NOT NULL UNIQUE, value BLOB NOT NULL);
@@ -27,6 +32,7 @@ class Cache:
     def __init__(self) -> None:
         self.file, self.limit = cache_folder() / "features-1.sqlite", _limit()
         self.database, self.temporary = _connect(""), True
+        self._learned: dict[bytes, bytes] = {}
         if self.limit:
             with self._surviving():
                 self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -36,20 +42,33 @@ class Cache:
                 self.database, self.temporary = lasting, False
 
     def close(self) -> None:
+        if self._learned:
+            self.put({})
         self.database.close()
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        """The entries that exist."""
+        """The entries that exist, and are as they were written."""
         with self._surviving():
             marks = ", ".join("?" * len(keys))
-            return dict(self.database.execute(f"SELECT key, value FROM entries WHERE key IN ({marks})", keys))
+            rows = self.database.execute(f"SELECT key, value FROM entries WHERE key IN ({marks})", keys)
+            return {key: x[4:] for key, x in rows if isinstance(x, bytes) and x[:4] == _checksum(key, x[4:])}
         return {}
 
     def put(self, entries: Mapping[bytes, bytes]) -> None:
         with self._surviving(), self.database:
-            self.database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", entries.items())
+            rows = ((key, _checksum(key, value) + value) for key, value in (self._learned | dict(entries)).items())
+            self._learned = {}
+            self.database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
             while not self.temporary and self._bytes_used() > self.limit and self._drop_oldest_tenth():
                 pass
+
+    def digests(self, records: Sequence[Record]) -> list[bytes]:
+        """Of their content. A large file that has not been touched is not read."""
+        stamps = [_stamp(record) for record in records]
+        known = self.get([stamp for stamp in stamps if stamp]) if any(stamps) else {}
+        digests = [known.get(stamp) or record.digest() for record, stamp in zip(records, stamps, strict=True)]
+        self._learned |= {stamp: x for stamp, x in zip(stamps, digests, strict=True) if stamp and stamp not in known}
+        return digests
 
     def _bytes_used(self) -> int:
         query = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, "
@@ -72,6 +91,25 @@ class Cache:
                     self.file.unlink()
             problem = getattr(error, "strerror", error)
             console.say("note", f"cannot use the cache {self.file} ({problem}). SSLTK_CACHE=FOLDER names another")
+
+
+def _checksum(key: bytes, value: bytes) -> bytes:
+    return zlib.crc32(value, zlib.crc32(key)).to_bytes(4)
+
+
+def _stamp(record: Record) -> bytes:
+    """What changes whenever a file is written, as in git's index. Empty where reading the file is safer or quicker."""
+    if not isinstance(record.content, Path):
+        return b""
+    try:
+        status = record.content.stat()
+    except OSError:
+        return b""
+    # A file that was written a moment ago may be written again within the same tick of the file system's clock.
+    if status.st_size < LARGE_FILE_BYTES or time.time() - max(status.st_mtime, status.st_ctime) < SETTLED_SECONDS:
+        return b""
+    facts = str(record.content.absolute()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return hashlib.sha256(ascii(facts).encode()).digest()[:20]
 
 
 def _connect(file: str) -> sqlite3.Connection:

@@ -1,0 +1,139 @@
+"""The one loop that runs a model over framed images, and what it keeps of the layers."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from ssltk.contracts.batch import to_floats
+from ssltk.contracts.context import no_such_layer
+from ssltk.errors import UserError
+from ssltk.hardware.devices import moved
+from ssltk.inference.framing import Framed
+from ssltk.inference.model import Model
+
+
+class Tap(NamedTuple):
+    """A layer, and what becomes of its map: "average" or "max" pools it, to about `pool_to` values if that is given."""
+
+    layer: str = "features"
+    pool: str = "average"
+    """Or "none", which keeps a vector for each patch."""
+    pool_to: int | None = None
+
+    def vectors(self, layers: dict[str, Tensor], frame: Sequence[int] = (1, 1)) -> Tensor:
+        """[images, dim], or [images, rows, columns, dim] by patch. `frame` is the images' height and width."""
+        if self.layer not in layers:
+            raise no_such_layer(self.layer, layers)
+        layer = layers[self.layer].float()
+        if self.pool == "none":
+            return self._by_patch(layer, layers, frame)
+        if layer.ndim == 2:
+            return layer
+        maps = layer if layer.ndim == 4 else rearrange(layer, "b n c -> b c n 1")
+        places = max((self.pool_to or 0) / maps.shape[1], 1)
+        side = round(math.sqrt(places)) if layer.ndim == 4 else round(places)
+        pooling = F.adaptive_max_pool2d if self.pool == "max" else F.adaptive_avg_pool2d
+        return pooling(maps, (min(side, maps.shape[2]), min(side, maps.shape[3]))).flatten(1)
+
+    def example(self, model: Model) -> Tensor:
+        return self.vectors(model.example, (model.framing.height, model.framing.width))
+
+    def _by_patch(self, layer: Tensor, layers: dict[str, Tensor], frame: Sequence[int]) -> Tensor:
+        if layer.ndim == 4:
+            return rearrange(layer, "b c h w -> b h w c")
+        count = layers.get("patches", layer).shape[1]
+        grids = [tuple(other.shape[2:]) for other in layers.values() if other.ndim == 4]
+        rows = max(round(math.sqrt(count * frame[0] / frame[1])), 1)
+        for height, width in [*reversed(grids), (rows, round(rows * frame[1] / frame[0]))]:
+            # A transformer's stages begin with its class token and its registers.
+            if layer.ndim == 3 and height * width == count and 0 <= layer.shape[1] - count <= 16:
+                return rearrange(layer[:, -count:], "b (h w) c -> b h w c", h=height)
+        raise UserError(f"the layer '{self.layer}' is no grid of patches: its shape is {list(layer.shape[1:])}.")
+
+
+Output = tuple[Model, Tap]
+Augment = Callable[[Tensor], list[Tensor]]
+"""From a batch of pixels, on the device, to some altered copies of it."""
+
+
+def forward(
+    outputs: Sequence[Output],
+    images: Iterable[Framed],
+    augment: Augment | None = None,
+    needs: Callable[[Model, list[Framed]], bool] = lambda model, batch: True,
+) -> Iterator[tuple[list[Framed], dict[Output, Tensor]]]:
+    """Each batch with its vectors, in float32 on the CPU. With `augment` they are [images, 1 + copies, ...].
+
+    The models share a device and a framing. One that `needs` no image of a batch is not run on it. A GPU works on one
+    batch while the next is gathered and the last is used.
+    """
+    models = list(dict.fromkeys(model for model, _ in outputs))
+    running: _Running | None = None
+    for batch in _batches(images, models):
+        pixels = _stacked(batch, pinned=models[0].device.type == "cuda")
+        finished = running and running.finish()
+        wanted = [(model, tap) for model, tap in outputs if needs(model, batch)]
+        running = _Running(batch, wanted, moved(pixels, models[0].device), augment)
+        if finished:
+            yield finished
+    if running:
+        yield running.finish()
+
+
+class _Running:
+    """A batch that the device has been given."""
+
+    def __init__(self, batch: list[Framed], outputs: list[Output], pixels: Tensor, augment: Augment | None) -> None:
+        self.batch, self.outputs, self.augmented = batch, outputs, augment is not None
+        floats = to_floats(pixels)
+        self.versions = [floats, *(augment(floats) if augment else [])]
+        self.vectors = {model: self._run(model) for model in dict.fromkeys(model for model, _ in outputs)}
+
+    def finish(self) -> tuple[list[Framed], dict[Output, Tensor]]:
+        results: dict[Output, Tensor] = {}
+        for model, by_tap in self.vectors.items():
+            found = {tap: vectors.cpu() for tap, vectors in by_tap.items()}
+            if model.precision == "fp16" and not all(vectors.isfinite().all() for vectors in found.values()):
+                found = {tap: vectors.cpu() for tap, vectors in self._run(model, exactly=True).items()}
+            results |= {(model, tap): vectors for tap, vectors in found.items()}
+        return self.batch, results
+
+    def _run(self, model: Model, exactly: bool = False) -> dict[Tap, Tensor]:
+        taps = [tap for owner, tap in self.outputs if owner is model]
+        by_version = zip(*(_tapped(model, taps, pixels, exactly) for pixels in self.versions), strict=True)
+        pairs = zip(taps, by_version, strict=True)
+        return {tap: torch.stack(versions, dim=1) if self.augmented else versions[0] for tap, versions in pairs}
+
+
+def _tapped(model: Model, taps: list[Tap], pixels: Tensor, exactly: bool) -> list[Tensor]:
+    def of_part(part: Tensor) -> list[Tensor]:
+        layers = model(part, exactly)
+        return [tap.vectors(layers, part.shape[-2:]) for tap in taps]
+
+    while True:
+        try:
+            return [torch.cat(parts) for parts in zip(*map(of_part, pixels.split(model.batch_size)), strict=True)]
+        except torch.OutOfMemoryError:
+            model.batch_size = min(model.batch_size, len(pixels)) // 2
+            if not model.batch_size:
+                size = " x ".join(map(str, pixels.shape[-2:]))
+                fix = 'Choose a smaller model or views.size, or set train.device="cpu".'
+                raise UserError(f"one image of {size} px does not fit in the device's memory. {fix}") from None
+
+
+def _batches(images: Iterable[Framed], models: list[Model]) -> Iterator[list[Framed]]:
+    for _, alike in groupby(images, key=lambda image: image.pixels.shape):
+        while batch := list(islice(alike, min(model.batch_size for model in models))):
+            yield batch
+
+
+def _stacked(batch: list[Framed], pinned: bool) -> Tensor:
+    first = batch[0].pixels
+    room = torch.empty((len(batch), *first.shape), dtype=first.dtype, pin_memory=pinned)
+    return torch.stack([image.pixels for image in batch], out=room)

@@ -1,0 +1,104 @@
+"""An encoder that is ready for use: on its device, in its precision, with its way of reading and framing images."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from importlib.metadata import version
+
+import torch
+from torch import Tensor
+
+from ssltk.contracts.context import Context
+from ssltk.contracts.encoder import Encoder
+from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.data.bands import RGB, Bands
+from ssltk.data.records import Record
+from ssltk.data.unreadable import Skipped, readable
+from ssltk.encoders.fusion import fused
+from ssltk.encoders.layer_shapes import checked_layers
+from ssltk.hardware.devices import to_channels_last
+from ssltk.hardware.precision import DTYPES, autocast, without_tf32
+from ssltk.inference.framing import Framed, Framing
+
+PIXELS_AT_ONCE, TIMES_ON_A_GPU, MOST_AT_ONCE = 8 * 224**2, 32, 2048
+MOST_ROUNDING = 0.1
+"""Of the distance between two images' features. A precision that rounds by more is not used."""
+
+
+class Model:
+    """`encoder` is in eval mode, and keeps its weights from here on. `precision` is a key of `DTYPES`."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        bands: Bands = RGB,
+        device: torch.device | None = None,
+        precision: str = "fp32",
+        framing: Framing | None = None,
+    ) -> None:
+        self.device = device or next(encoder.parameters()).device
+        self.encoder, self.bands, self.framing = encoder.to(self.device), bands, framing or Framing.of(encoder)
+        to_channels_last(encoder)
+        self.channels: int = getattr(encoder, "channels", bands.count)
+        self._wanted = precision
+        at_once = PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else TIMES_ON_A_GPU)
+        self.batch_size = min(max(at_once // (self.framing.height * self.framing.width), 1), MOST_AT_ONCE)
+        """It is halved whenever the device's memory runs out."""
+
+    def frame(self, records: Iterable[Record], skipped: Skipped) -> Iterator[Framed]:
+        """The readable ones. Beside a GPU they are decoded ahead of the model, and on a CPU in turns with it."""
+        threads, ahead = torch.get_num_threads(), self.device.type != "cpu"
+        images = readable(records, lambda record: self.framing.read(record, self.bands), skipped, threads, ahead)
+        return (image for _, image in images)
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor, exactly: bool = False) -> dict[str, Tensor]:
+        """The layers for pixels from 0 to 1 that are on its device. `exactly` computes in float32."""
+        encoder, precision = (self.encoder, "fp32") if exactly else self._fastest
+        with without_tf32(), autocast(self.device, DTYPES[precision]):
+            return encoder(pixels)
+
+    @property
+    def precision(self) -> str:
+        """The one that is really used."""
+        return self._fastest[1]
+
+    @cached_property
+    def example(self) -> dict[str, Tensor]:
+        """The layers for two made-up images, in float32."""
+        with without_tf32(), autocast(self.device, torch.float32):
+            return checked_layers(self.encoder, self._example_pixels)
+
+    @property
+    def context(self) -> Context:
+        size, layers = self.encoder.size, {name: tuple(layer.shape[1:]) for name, layer in self.example.items()}
+        return Context(size=size, views={"x1": size}, layers=layers, channels=self.channels, device=self.device)
+
+    @cached_property
+    def identity(self) -> bytes:
+        """A digest of the weights, of how images are read, and of how it computes."""
+        facts = version("ssltk"), self.framing, self.bands.as_json(), self.precision, self.device.type
+        digest = hashlib.sha256(ascii(facts).encode())
+        for tensor in (*self.encoder.parameters(), *self.encoder.buffers()):
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.digest()
+
+    @cached_property
+    def _example_pixels(self) -> Tensor:
+        height, width = self.framing.height, self.framing.width
+        pixels = synthetic_batch(2, max(height, width), 0, channels=self.channels).pixels[..., :height, :width]
+        return (pixels / 255).to(self.device)
+
+    @cached_property
+    @torch.no_grad()
+    def _fastest(self) -> tuple[Encoder, str]:
+        """An untrained or collapsed encoder gives all images so nearly the same features that bf16 would blur them."""
+        expected, pixels = self.example["features"].float(), self._example_pixels
+        with without_tf32():
+            if self._wanted != "fp32":
+                fast = fused(self.encoder, pixels, DTYPES[self._wanted])
+                with autocast(self.device, DTYPES[self._wanted]):
+                    rounding = (fast(pixels)["features"].float() - expected).norm(dim=1).max()
+                if rounding <= MOST_ROUNDING * (expected[0] - expected[1]).norm():
+                    return fast, self._wanted
+            return fused(self.encoder, pixels), "fp32"

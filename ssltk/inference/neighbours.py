@@ -1,0 +1,48 @@
+"""Which images are near each other: exact search by cosine, and the one meaning of a copy."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssltk.hardware.precision import without_tf32
+from ssltk.inference.features import FeatureTable
+
+QUERIES_AT_ONCE, ROWS_AT_ONCE, TIMES_ON_A_GPU = 1024, 4096, 4
+
+
+def cosines(bank: Tensor, queries: Tensor) -> Tensor:
+    """[queries, bank], without a normalised copy of the bank."""
+    with without_tf32():
+        return (F.normalize(queries) @ bank.T).div_(bank.norm(dim=1).clamp(min=1e-12))
+
+
+def nearest(bank: Tensor, queries: Tensor, k: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """The cosines and rows of each query's k nearest, the nearest first. `device` holds a block of each at a time."""
+    device, found = device or queries.device, []
+    scale = 1 if device.type == "cpu" else TIMES_ON_A_GPU
+    for some in queries.split(scale * QUERIES_AT_ONCE):
+        some = some.to(device)
+        values, rows = some.new_empty(len(some), 0), some.new_empty(len(some), 0, dtype=torch.long)
+        for start in range(0, len(bank), scale * ROWS_AT_ONCE):
+            part = bank[start : start + scale * ROWS_AT_ONCE].to(device)
+            best = cosines(part, some).topk(min(k, len(part)))
+            values, rows = torch.cat([values, best.values], dim=1), torch.cat([rows, best.indices + start], dim=1)
+            values, kept = values.topk(min(k, values.shape[1]))
+            rows = rows.gather(1, kept)
+        found.append((values.to(queries.device), rows.to(queries.device)))
+    return torch.cat([values for values, _ in found]), torch.cat([rows for _, rows in found])
+
+
+def originals(*tables: FeatureTable) -> np.ndarray:
+    """For each row of the tables in turn, the first row that is a copy of it: that shows the model the same pixels."""
+    digests = np.concatenate([table.pixel_digests for table in tables])
+    _, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
+    return firsts[places]
+
+
+def among(digests: np.ndarray, *tables: FeatureTable) -> np.ndarray:
+    """A mask of the rows whose file or pixels have one of the digests, and of their copies."""
+    found = np.concatenate([np.isin(x.file_digests, digests) | np.isin(x.pixel_digests, digests) for x in tables])
+    firsts = originals(*tables)
+    return np.isin(firsts, firsts[found])
