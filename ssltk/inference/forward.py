@@ -76,7 +76,8 @@ def forward(
     models = list(dict.fromkeys(model for model, _ in outputs))
     running: _Running | None = None
     for batch in _batches(images, models):
-        pixels = _stacked(batch, pinned=models[0].device.type == "cuda")
+        pixels = torch.stack([image.pixels for image in batch])
+        pixels = pixels.pin_memory() if models[0].device.type == "cuda" else pixels
         finished = running and running.finish()
         wanted = [(model, tap) for model, tap in outputs if needs(model, batch)]
         running = _Running(batch, wanted, moved(pixels, models[0].device), augment)
@@ -131,9 +132,3 @@ def _batches(images: Iterable[Framed], models: list[Model]) -> Iterator[list[Fra
     for _, alike in groupby(images, key=lambda image: image.pixels.shape):
         while batch := list(islice(alike, min(model.batch_size for model in models))):
             yield batch
-
-
-def _stacked(batch: list[Framed], pinned: bool) -> Tensor:
-    first = batch[0].pixels
-    room = torch.empty((len(batch), *first.shape), dtype=first.dtype, pin_memory=pinned)
-    return torch.stack([image.pixels for image in batch], out=room)
