@@ -29,6 +29,12 @@ class Record:
     """In a packed shard, the file that it came from."""
     shard: str | None = None
     """The file or object that holds it among other images."""
+    group: str | None = None
+    """Images that share one, such as a patient's, stay on one side of every split. It reaches no output."""
+    value: float | None = None
+    """A number to predict."""
+    mask: Content | None = None
+    """A label for each pixel, not yet decoded."""
 
     @property
     def name(self) -> str:
