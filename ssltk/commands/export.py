@@ -118,9 +118,7 @@ def _means_to_subtract(settings: Settings, means: Means, domain: str | None) -> 
 
 def _metadata(model: Model, learned: Learned | None) -> dict[str, str]:
     """What a caller needs to prepare images and to read the answer. Each value is JSON."""
-    encoder = model.encoder
-    framing = {"crop_pct": encoder.crop_pct, "crop_mode": encoder.crop_mode, "interpolation": encoder.interpolation}
-    entries: dict[str, Any] = {"framing": {"size": encoder.size, **framing}}
+    entries: dict[str, Any] = {"framing": model.framing.as_json()}
     if model.bands.ranges:
         entries["bands"] = model.bands.as_json()
     if learned:

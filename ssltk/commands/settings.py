@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ssltk import console
+from ssltk.contracts.encoder import FramingName
 from ssltk.data.bands import RGB, Bands, bands_for, choose_bands
 from ssltk.data.sources import Source, open_source
 from ssltk.encoders.hidden_patches import check_divides
@@ -51,6 +52,7 @@ class Settings(DataSettings):
             self.device = choose_device(self.train.device)
             self.size = self._option("views", "size", int | None, None)
             self.layers = self._option("encoder", "layers", tuple[str, ...], ())
+            self.framing = self._option("encoder", "framing", FramingName, None)
 
     def open(self, spec: Any, *, labelled: bool = False) -> Source:
         """How a run's own set is laid out says nothing about another, which is read by the overrides alone."""
@@ -79,6 +81,7 @@ class Settings(DataSettings):
         size, channels = max(frame) if frame else self.size, bands.count if bands else None
         with self.merged.locating():
             encoder = self.card.build(size, channels, layers=self.layers, any_size=bool(frame), registry=self.registry)
+            encoder.framing = self.framing or encoder.framing
             framing = Framing(*frame, interpolation=encoder.interpolation) if frame else None
             if frame and encoder.patch_size:
                 check_divides(encoder.patch_size, min(frame), "the frame has a side of")

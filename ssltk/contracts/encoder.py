@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import safetensors.torch
 import torch
@@ -12,6 +12,7 @@ from ssltk.contracts.context import Context
 from ssltk.errors import UserError
 
 WEIGHTS = "model.safetensors"
+FramingName = Literal["auto", "centre", "whole"]
 
 
 class Encoder(nn.Module):
@@ -29,6 +30,8 @@ class Encoder(nn.Module):
     """The share of an image's shorter side that evaluation keeps."""
     crop_mode: str = "center"
     interpolation: str = "bicubic"
+    framing: FramingName = "auto"
+    """ "centre" cuts each image as above, "whole" stretches it, and "auto" stretches one over twice as long as wide."""
 
     def __init__(self, context: Context | None = None) -> None:
         super().__init__()

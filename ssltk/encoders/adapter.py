@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ssltk import console
 from ssltk.contracts.context import Context
-from ssltk.contracts.encoder import WEIGHTS, Encoder, no_patches, plain_weights
+from ssltk.contracts.encoder import WEIGHTS, Encoder, FramingName, no_patches, plain_weights
 from ssltk.encoders import frozen_stages
 from ssltk.encoders.fusion import fused
 from ssltk.encoders.hidden_patches import Masking, check_divides, patch_side
@@ -34,7 +34,8 @@ class TimmEncoder(Encoder):
     `model` is timm's name for it, or the folder of a run or an export. `pretrained` is on by default when that names
     weights, as a folder, hf-hub: or a tag such as resnet18.a1_in1k does. `size` is the side at which it is scored and
     exported: by default the first view's, and "best" is the one that its weights suit. `crop_pct` is the share of the
-    shorter side that evaluation keeps: by default a pretrained model's own, and otherwise all of it.
+    shorter side that evaluation keeps: by default a pretrained model's own, and otherwise all of it. `framing` is
+    "centre" for that crop, "whole" to stretch the image instead, or "auto" to stretch one over twice as long as wide.
 
     `freeze` names the last layer that does not train, or the share of the stages, and true stands for half of them.
     `freeze_norm` keeps BatchNorm's statistics as they are. Both are on by default for a pretrained model. Each stage
@@ -56,6 +57,7 @@ class TimmEncoder(Encoder):
         layers: tuple[str, ...] = (),
         size: PositiveInt | Literal["best"] | None = None,
         crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None,
+        framing: FramingName = "auto",
         freeze: bool | Annotated[float, Field(ge=0, lt=1)] | str | None = None,
         freeze_norm: bool | None = None,
         layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,
@@ -67,7 +69,7 @@ class TimmEncoder(Encoder):
         self.pretrained = source.names_weights if pretrained is None else pretrained
         self.size = source.best_size if size == "best" else size or context.size or source.best_size
         self.channels, self.args, self.layers, self.layer_decay = context.channels, args, layers, layer_decay
-        self.whiten = whiten
+        self.whiten, self.framing = whiten, framing
         self.freeze_norm = self.pretrained if freeze_norm is None else freeze_norm
         other_sizes = context.any_size or any(side != self.size for side in context.views.values())
         self.model: Any = source.create(self.pretrained, args, self.size, self.channels, other_sizes)
@@ -129,7 +131,7 @@ class TimmEncoder(Encoder):
         options: dict[str, Any] = {"model": source.module or source.name, "args": self.args, "layers": self.layers}
         with torch.random.fork_rng(devices=[]):
             start = TimmEncoder(Context(channels=self.channels, settled=True), pretrained=True, **options)
-        start.extras = self.extras
+        start.extras, start.framing = self.extras, self.framing
         return start
 
     @torch.no_grad()

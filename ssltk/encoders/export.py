@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from ssltk import files
 from ssltk.contracts.context import Context
-from ssltk.contracts.encoder import Encoder
+from ssltk.contracts.encoder import Encoder, FramingName
 from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.errors import OptionError, UserError
 
@@ -26,8 +26,8 @@ def export(encoder: Encoder, folder: Path, context: Context, options: dict[str, 
     with files.replacing(folder) as draft:
         draft.mkdir()
         _write(original, draft)
-        notes = {"format": FORMAT, "size": size, "channels": context.channels, "extras": encoder.extras}
-        files.write_json(draft / NOTES, notes)
+        notes = {"format": FORMAT, "size": size, "channels": context.channels, "framing": encoder.framing}
+        files.write_json(draft / NOTES, notes | {"extras": encoder.extras})
         expected = original(pixels)["features"]
         found = load_export(type(encoder), draft, context, options)(pixels)["features"]
         if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
@@ -50,7 +50,13 @@ def load_export(
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot load {folder}: {error}.") from None
     encoder.size, encoder.extras = encoder.size or size, notes.get("extras", {})
+    encoder.framing = read_framing(folder)
     return encoder.eval()
+
+
+def read_framing(folder: Path) -> FramingName:
+    """An export that records none was made with timm's framing for every image."""
+    return _read_notes(folder).get("framing", "centre")
 
 
 def read_extras(folder: Path) -> dict[str, Any]:

@@ -17,11 +17,12 @@ from ssltk.data.records import Record, as_digests
 from ssltk.data.unreadable import Skipped
 from ssltk.inference.cache import Cache
 from ssltk.inference.forward import Augment, Output, Tap, forward
-from ssltk.inference.framing import Framed
+from ssltk.inference.framing import THUMBNAIL, Framed
 from ssltk.inference.model import Model
 
 LOOKED_UP_AT_ONCE, STORED_AT_ONCE, SECONDS_BETWEEN_STORES = 32, 16_384, 60
-DIGEST = 8
+DIGEST, HEADER = 8, 8 + THUMBNAIL**2
+"""An entry of the cache holds the pixels' digest, the thumbnail and then the vector."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,8 @@ class FeatureTable:
     """[images, 4], by patch only: where each frame lies in its image."""
     augmented: Tensor | None = None
     """[images, copies, dim], if copies were asked for."""
+    thumbnails: Tensor | None = None
+    """[images, side, side], uint8: each whole image in grey. `groups` tells near-duplicates by them too."""
     reused: int = 0
     """How many of the images came from the cache."""
 
@@ -110,6 +113,7 @@ class _Filling:
         self.records: list[Record] = []
         self.files: list[bytes] = []
         self.pixels: list[bytes] = []
+        self.thumbnails = bytearray()
         self.windows: list[tuple[float, ...]] = []
         self.waiting: dict[str, tuple[int, set[Model]]] = {}
         """By key, the row of each image that is yet to be computed, and the models that lack it."""
@@ -125,11 +129,13 @@ class _Filling:
             self.records.append(record.without_content())
             self.files.append(digest)
             self.pixels.append(b"")
+            self.thumbnails.extend(bytes(THUMBNAIL**2))
             self.windows.append((0.0, 0.0, 1.0, 1.0))
             for output in self.values:
                 if known and (entry := known.get(self.prefixes[output] + digest)):
                     self.pixels[row] = entry[:DIGEST]
-                    self._write(output, row, entry[DIGEST:])
+                    _write(self.thumbnails, row, entry[DIGEST:HEADER])
+                    _write(self.values[output], row, entry[HEADER:])
                 else:
                     lacking.add(output[0])
             if lacking:
@@ -145,12 +151,13 @@ class _Filling:
         rows = [self.waiting.pop(image.record.key)[0] for image in batch]
         for row, image in zip(rows, batch, strict=True):
             self.pixels[row], self.windows[row] = image.digest, image.window
+            _write(self.thumbnails, row, image.thumbnail)
         for output, values in vectors.items():
             self.shapes[output] = tuple(values.shape[1:])
-            for row, value in zip(rows, map(np.ndarray.tobytes, values.numpy()), strict=True):
-                self._write(output, row, value)
+            for row, image, value in zip(rows, batch, map(np.ndarray.tobytes, values.numpy()), strict=True):
+                _write(self.values[output], row, value)
                 if self.cache:
-                    self.entries[self.prefixes[output] + self.files[row]] = self.pixels[row] + value
+                    self.entries[self.prefixes[output] + self.files[row]] = image.digest + image.thumbnail + value
         if len(self.entries) >= STORED_AT_ONCE or time.monotonic() - self.stored_at > SECONDS_BETWEEN_STORES:
             self.store()
 
@@ -161,22 +168,26 @@ class _Filling:
 
     def tables(self) -> dict[Output, FeatureTable]:
         files, pixels, tables = as_digests(self.files), as_digests(self.pixels), {}
+        thumbnails = torch.from_numpy(np.frombuffer(self.thumbnails, np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL))
         for output, values in self.values.items():
             shape = (len(self.records), *self.shapes[output])
             values.extend(bytes(4 * math.prod(shape) - len(values)))
             vectors = torch.from_numpy(np.frombuffer(values, np.float32).reshape(shape))
             windows = torch.tensor(self.windows).view(-1, 4) if output[1].pool == "none" else None
-            table = FeatureTable(self.records, vectors, files, pixels, windows, reused=self.reused)
+            table = FeatureTable(
+                self.records, vectors, files, pixels, windows, thumbnails=thumbnails, reused=self.reused
+            )
             tables[output] = replace(table, vectors=vectors[:, 0], augmented=vectors[:, 1:]) if self.augment else table
         if not self.waiting:
             return tables
         readable = [row for row, record in enumerate(self.records) if record.key not in self.waiting]
         return {output: table.take(readable) for output, table in tables.items()}
 
-    def _write(self, output: Output, row: int, value: bytes) -> None:
-        values, start = self.values[output], row * len(value)
-        values.extend(bytes(max(start - len(values), 0)))
-        values[start : start + len(value)] = value
+
+def _write(values: bytearray, row: int, value: bytes) -> None:
+    start = row * len(value)
+    values.extend(bytes(max(start - len(values), 0)))
+    values[start : start + len(value)] = value
 
 
 def _prefix(model: Model, tap: Tap) -> bytes:
@@ -184,4 +195,4 @@ def _prefix(model: Model, tap: Tap) -> bytes:
     answer = tap.example(model).cpu().double()
     directions = torch.rand(answer.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     rounded = [f"{value:.3e}" for value in (answer @ directions).tolist()]  # The last bits vary with the threads.
-    return hashlib.sha256(model.identity + ascii((tap, answer.shape[1], rounded)).encode()).digest()[:12]
+    return hashlib.sha256(model.identity + ascii((HEADER, tap, answer.shape[1], rounded)).encode()).digest()[:12]

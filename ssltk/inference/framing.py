@@ -1,9 +1,11 @@
 """From an image to the pixels that an encoder sees, and from a place in those back to the image."""
 
 import hashlib
+import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN
@@ -14,7 +16,8 @@ from ssltk.data.bands import Bands
 from ssltk.data.records import Record
 from ssltk.data.resize import Pixels, resized, size_of
 
-LONGEST_ASPECT = 50
+LONGEST_ASPECT, THUMBNAIL = 50, 24
+WHOLE_BEYOND = {"auto": 2.0, "centre": math.inf, "whole": 0.0}
 Window = tuple[float, float, float, float]
 """A frame's left, top, right and bottom, as shares of the upright image's width and height. A border lies outside."""
 
@@ -26,6 +29,8 @@ class Framed(NamedTuple):
     digest: bytes
     """Of the pixels, which a copy in another lossless format shares."""
     window: Window
+    thumbnail: bytes
+    """The whole image in grey, `THUMBNAIL` pixels a side, which shows near-duplicates whatever the model."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +43,35 @@ class Framing:
     crop_mode: str = "squash"
     """ "center" fills the frame and cuts off the rest, "squash" stretches, and "border" fits the image inside."""
     interpolation: str = "bicubic"
+    whole_beyond: float = math.inf
+    """An image whose longer side is more than this many times its shorter is stretched to the frame, and not cut."""
 
     @classmethod
     def of(cls, encoder: Encoder) -> Self:
-        return cls(encoder.size, encoder.size, encoder.crop_pct, encoder.crop_mode, encoder.interpolation)
+        side, whole_beyond = encoder.size, WHOLE_BEYOND[encoder.framing]
+        return cls(side, side, encoder.crop_pct, encoder.crop_mode, encoder.interpolation, whole_beyond)
+
+    def as_json(self) -> dict[str, Any]:
+        """Of a square frame, for a caller who prepares images without ssltk."""
+        cut = {"crop_pct": self.crop_pct, "crop_mode": self.crop_mode, "interpolation": self.interpolation}
+        return {
+            "size": self.height,
+            **cut,
+            "whole_beyond": None if math.isinf(self.whole_beyond) else self.whole_beyond,
+        }
 
     def read(self, record: Record, bands: Bands) -> Framed:
         # A JPEG is reduced while decoding only as far as leaves the resize to decide the pixels.
         side = max(2 * round(max(self.height, self.width) / self.crop_pct), 512)
-        pixels, window = self(bands.load(record.content, side))
+        image = bands.load(record.content, side)
+        pixels, window = self(image)
         pixels = pixels.expand(bands.count, -1, -1).contiguous()
-        return Framed(record, pixels, hashlib.sha256(pixels.numpy().data).digest()[:8], window)
+        return Framed(record, pixels, hashlib.sha256(pixels.numpy().data).digest()[:8], window, _thumbnail(image))
 
     def __call__(self, image: Pixels) -> tuple[Tensor, Window]:
         whole = size_of(image)
+        if max(whole) > self.whole_beyond * min(whole):
+            return resized(image, self.width, self.height, self.interpolation).permute(2, 0, 1), (0.0, 0.0, 1.0, 1.0)
         image = image if self.crop_mode != "center" else _without_long_ends(image)
         kept = size_of(image)
         width, height = self._resized(*kept)
@@ -87,6 +107,17 @@ def patch_boxes(windows: Tensor, rows: int, columns: int) -> Tensor:
     xs = left + (right - left) * torch.linspace(0, 1, columns + 1)
     ys = top + (bottom - top) * torch.linspace(0, 1, rows + 1)[:, None]
     return torch.stack(torch.broadcast_tensors(xs[..., :-1], ys[:, :-1], xs[..., 1:], ys[:, 1:]), dim=-1)
+
+
+def _thumbnail(image: Pixels) -> bytes:
+    """From its darkest to its brightest, so that eight bits serve an image of any contrast."""
+    if isinstance(image, Image.Image):
+        grey = image.convert("L")
+    else:
+        grey = Image.fromarray(image @ np.full(image.shape[2], 1 / image.shape[2], np.float32))
+    values = np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, reducing_gap=4), np.float32)
+    values = values - values.min()
+    return (values * (255 / max(values.max(), 1e-4)) + 0.5).astype(np.uint8).tobytes()
 
 
 def _margin(side: int, frame: int) -> int:

@@ -58,9 +58,11 @@ def retired_in(table: Table) -> dict[str, str]:
 
 
 def _from_format_2(table: Table) -> Table:
-    """Its classes stay as they were spelt."""
+    """Its classes stay as they were spelt, and long images lose their ends."""
     data = table.setdefault("data", {})
     _fill(data, {"spelling": "exact" if isinstance(data, dict) and data.get("literal") else "cells"})
+    if isinstance(encoder := table.setdefault("encoder", {}), dict) and encoder.get("name", "timm") == "timm":
+        _fill(encoder, {"framing": "centre"})
     for section, _, key in (key.partition(".") for key in RETIRED):
         if isinstance(table.get(section), dict):
             table[section].pop(key, None)

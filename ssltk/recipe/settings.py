@@ -136,6 +136,7 @@ class _Views:
 class _Encoder:
     model: Annotated[str, MODEL, Clears(("args",), if_changed=True)]  # Or resnet50 would get a narrow model's widths.
     layers: Annotated[tuple[str, ...], INFERENCE]
+    framing: Annotated[str, INFERENCE]
     checkpointing: Annotated[bool, INCIDENTAL]
 
 
