@@ -1,4 +1,4 @@
-"""Which images are near each other: exact search by cosine, and the one meaning of a copy."""
+"""Which images are near each other: search by cosine, and the one meaning of a copy."""
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from ssltk.hardware.precision import without_tf32
 from ssltk.inference.features import FeatureTable
 
 QUERIES_AT_ONCE, ROWS_AT_ONCE, TIMES_ON_A_GPU = 1024, 4096, 4
+CELL, CELLS_SEARCHED, MOST_IN_A_CELL = 512, 8, 4096
 
 
 def cosines(bank: Tensor, queries: Tensor) -> Tensor:
@@ -32,6 +33,41 @@ def nearest(bank: Tensor, queries: Tensor, k: int, device: torch.device | None =
             rows = rows.gather(1, kept)
         found.append((values.to(queries.device), rows.to(queries.device)))
     return torch.cat([values for values, _ in found]), torch.cat([rows for _, rows in found])
+
+
+def nearest_others(vectors: Tensor, k: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """The cosines and rows of each row's k nearest other rows, or of all the others if there are fewer.
+
+    Beyond some thousands of rows, each is compared only with those in the nearest cells of a k-means clustering.
+    """
+    k, rows = min(k, len(vectors) - 1), torch.arange(len(vectors))[:, None]
+    if len(vectors) <= 2 * CELL * CELLS_SEARCHED:
+        values, found = nearest(vectors, vectors, k + 1, device)
+    else:
+        values, found = _nearest_in_cells(F.normalize(vectors), k + 1, device)
+    others = (found == rows).byte().argsort(dim=1, stable=True)[:, :k]
+    return values.gather(1, others), found.gather(1, others)
+
+
+def _nearest_in_cells(units: Tensor, k: int, device: torch.device | None) -> tuple[Tensor, Tensor]:
+    sample = units[torch.randperm(len(units), generator=torch.Generator().manual_seed(0))[: len(units) // 16]]
+    centres = sample[: len(units) // CELL]
+    for _ in range(4):
+        centres = F.normalize(centres.index_add(0, nearest(centres, sample, 1, device)[1][:, 0], sample))
+    cells = nearest(centres, units, CELLS_SEARCHED, device)[1]
+    members, visits = (_rows_with_each(numbers, len(centres)) for numbers in (cells[:, 0], cells.flatten()))
+    values, found = torch.full((len(units), k), -1.0), torch.arange(k).repeat(len(units), 1)
+    for bank, queries in zip(members, visits, strict=True):
+        if len(bank):
+            bank, queries = bank[:MOST_IN_A_CELL], queries // CELLS_SEARCHED
+            cosines_here, rows_here = nearest(units[bank], units[queries], k, device)
+            values[queries], kept = torch.cat([values[queries], cosines_here], dim=1).topk(k)
+            found[queries] = torch.cat([found[queries], bank[rows_here]], dim=1).gather(1, kept)
+    return values, found
+
+
+def _rows_with_each(numbers: Tensor, count: int) -> tuple[Tensor, ...]:
+    return numbers.argsort(stable=True).split(numbers.bincount(minlength=count).tolist())
 
 
 def originals(*tables: FeatureTable) -> np.ndarray:
