@@ -13,6 +13,7 @@ from torch import Tensor
 from ssltk.contracts.batch import to_floats
 from ssltk.contracts.context import no_such_layer
 from ssltk.errors import UserError
+from ssltk.hardware.cores import share_cores
 from ssltk.hardware.devices import moved
 from ssltk.inference.framing import Framed
 from ssltk.inference.model import Model
@@ -76,6 +77,7 @@ def forward(
     models = list(dict.fromkeys(model for model, _ in outputs))
     running: _Running | None = None
     for batch in _batches(images, models):
+        share_cores()
         pixels = torch.stack([image.pixels for image in batch])
         pixels = pixels.pin_memory() if models[0].device.type == "cuda" else pixels
         finished = running and running.finish()
