@@ -62,7 +62,8 @@ class Settings(DataSettings):
             data = replace(data, **{x: getattr(Data(), x) for x in names if x not in self.changes.get("data", {})})
         if labelled:
             return open_source(spec, data.layout, data)
-        data = replace(data, columns={role: column for role, column in data.columns.items() if role != "label"})
+        labels = ("label", "labels", "value", "mask")
+        data = replace(data, columns={role: column for role, column in data.columns.items() if role not in labels})
         if not data.align_domains:
             return open_source(spec, "flat" if data.layout == "auto" else data.layout, data, split=None)
         source = open_source(spec, data.layout, data, split=None)

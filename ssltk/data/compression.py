@@ -11,9 +11,11 @@ from einops import rearrange
 from PIL import Image
 
 from ssltk.data import decoder, tiffs
+from ssltk.data.leniency import lenient_decoders
 from ssltk.data.raster import Header, Raster
 from ssltk.data.records import Content, Record
-from ssltk.data.sources.folders import suffix_of
+from ssltk.data.sources.filenames import suffix_of
+from ssltk.errors import UserError
 
 Encoded = tuple[str, bytes]
 """An extension, and a file's bytes."""
@@ -34,6 +36,33 @@ def encode(record: Record, max_side: int | None) -> Encoded:
     content = content.read_bytes() if isinstance(content, Path) else content
     suffix = suffix_of(record.key)
     return suffix if suffix in decoder.SUFFIXES else decoder.format_of(content), content
+
+
+def encode_mask(record: Record, image: bytes) -> Encoded | None:
+    """It shrinks as its image did, into `image`. One that does not fit its image stays so, to be reported when used."""
+    mask = record.mask
+    if mask is None:
+        return None
+    if isinstance(mask, np.ndarray):
+        small = mask.dtype.kind in "biu" and mask.min() >= 0 and mask.max() < 256
+        values = np.atleast_3d(mask.astype(np.uint8 if small else mask.dtype))
+        is_picture = small and values.shape[2] in (1, 3)
+        plane = values[..., 0] if values.shape[2] == 1 else values
+        mask = _saved(Image.fromarray(plane), "PNG")[1] if is_picture else tiffs.encode(Raster(values))
+    try:
+        content = mask.read_bytes() if isinstance(mask, Path) else bytes(mask)
+    except OSError as error:
+        raise UserError(f"cannot read the mask of {record.name}: {error.strerror}.") from None
+    own, before, after = map(decoder.size_of, (content, record.content, image))
+    if not own:
+        raise UserError(f"the mask of {record.name} is no image in a format that ssltk reads.")
+    suffix = decoder.format_of(content)
+    if not before or not after or max(before) == max(after) or sorted(own) != sorted(before):
+        return suffix, content
+    size = (max(after), min(after)) if own[0] > own[1] else (min(after), max(after))
+    with lenient_decoders, Image.open(io.BytesIO(content), formats=decoder.FORMATS) as file:
+        shrunk = file.resize(size, Image.Resampling.NEAREST)
+        return _saved(shrunk, "TIFF" if suffix == "tiff" else "PNG")
 
 
 def _shrunk(content: Content, header: Header, max_side: int) -> Encoded:

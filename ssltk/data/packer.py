@@ -6,17 +6,18 @@ import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from webdataset import TarWriter
 
 from ssltk import console, files
-from ssltk.data.compression import Encoded, encode
-from ssltk.data.records import Counts, Record
-from ssltk.data.sources import open_source
+from ssltk.data.compression import Encoded, encode, encode_mask
+from ssltk.data.records import Content, Counts, Record
+from ssltk.data.sources import Source, open_source
 from ssltk.data.sources.manifest import write_manifest
 from ssltk.data.sources.shards import Shard
 from ssltk.data.unreadable import Skipped, readable
@@ -25,6 +26,8 @@ from ssltk.hardware.cores import cores_per_process
 from ssltk.recipe import settings
 
 SHARD_BYTES = 500 << 20
+_Waiting = Path | tuple[int, int | None] | None
+"""A file, or where bytes or an array start in the temporary file, with the length of bytes."""
 
 
 def pack(
@@ -48,7 +51,7 @@ def pack(
     shards: list[Shard] = []
     with files.replacing(folder, ours=_is_empty_folder) as draft, console.progress("packing", source.length) as advance:
         draft.mkdir()
-        records = _shuffled(source.records(), seed, draft)
+        records = _with_numbered_groups(_shuffled(source.records(), seed, draft), source)
         encoded = enumerate(readable(records, partial(encode, max_side=max_side), skipped, cores_per_process()))
         for first in encoded:
             classes = {name: index for index, name in enumerate(source.classes)}  # The shuffle has counted them.
@@ -78,23 +81,42 @@ def _refuse_used(folder: Path) -> None:
 def _shuffled(records: Iterable[Record], seed: int, folder: Path) -> Iterator[Record]:
     """Images that are no files of their own wait in a temporary file, so that memory holds only their names."""
     with tempfile.TemporaryFile(dir=folder) as waiting:
-        entries: list[tuple[Record, int, int | None]] = []
+        entries = []
         for record in records:
-            start, content = waiting.tell(), record.content
-            if isinstance(content, Path):
-                entries.append((record, start, None))
-            elif isinstance(content, bytes):
-                entries.append((replace(record, content=b""), start, waiting.write(content)))
-            else:
-                np.save(waiting, content, allow_pickle=False)
-                entries.append((replace(record, content=b""), start, None))
+            content, mask = _set_aside(record.content, waiting), _set_aside(record.mask, waiting)
+            entries.append((replace(record, content=b"", mask=None), content, mask))
         random.Random(seed).shuffle(entries)
-        for record, start, length in entries:
-            if isinstance(record.content, Path):
-                yield record
-                continue
-            waiting.seek(start)
-            yield replace(record, content=np.load(waiting) if length is None else waiting.read(length))
+        for record, content, mask in entries:
+            image = _taken_up(content, waiting)
+            assert image is not None
+            yield replace(record, content=image, mask=_taken_up(mask, waiting))
+
+
+def _set_aside(content: Content | None, waiting: IO[bytes]) -> _Waiting:
+    if content is None or isinstance(content, Path):
+        return content
+    start = waiting.tell()
+    if isinstance(content, bytes):
+        return start, waiting.write(content)
+    np.save(waiting, content, allow_pickle=False)
+    return start, None
+
+
+def _taken_up(place: _Waiting, waiting: IO[bytes]) -> Content | None:
+    if not isinstance(place, tuple):
+        return place
+    start, length = place
+    waiting.seek(start)
+    return np.load(waiting) if length is None else waiting.read(length)
+
+
+def _with_numbered_groups(records: Iterable[Record], source: Source) -> Iterator[Record]:
+    """Numbered as they turn up, so that no ID can be worked out. The set's mark keeps two packs' numbers apart."""
+    numbers: dict[str, int] = {}
+    mark = cache(source.fingerprint)
+    for record in records:
+        group = record.group and f"{mark()[:8]}-{numbers.setdefault(record.group, len(numbers))}"
+        yield replace(record, group=group) if group else record
 
 
 def _write_shard(
@@ -113,9 +135,13 @@ def _write_shard(
                 "labels": record.labels,
                 "domain": record.domain,
                 "difficult": record.difficult or None,
+                "group": record.group,
+                "value": record.value,
             }
             notes = json.dumps({name: value for name, value in facts.items() if value is not None}).encode()
             label = {"cls": str(classes[record.label]).encode()} if record.label in classes else {}
+            if mask := encode_mask(record, content):
+                label[f"mask.{mask[0]}"] = mask[1]
             writer.write({"__key__": f"{index:09d}", suffix: content, "json": notes, **label})
             counts.add(record)
             advance(1)

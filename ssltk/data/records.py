@@ -30,7 +30,7 @@ class Record:
     shard: str | None = None
     """The file or object that holds it among other images."""
     group: str | None = None
-    """Images that share one, such as a patient's, stay on one side of every split. It reaches no output."""
+    """Images that share one, such as a patient's, stay on one side of every split. See `opaque`."""
     value: float | None = None
     """A number to predict."""
     mask: Content | None = None
@@ -48,8 +48,13 @@ class Record:
         """Its one label, or its several, or none."""
         return self.labels or (() if self.label is None else (self.label,))
 
+    @property
+    def is_annotated(self) -> bool:
+        """Whether it has a label of any kind: a class, a value or a mask."""
+        return bool(self.classes) or self.value is not None or self.mask is not None
+
     def without_content(self) -> "Record":
-        """To keep for long. A file can be read again by its path."""
+        """To keep for long. A file can be read again by its path. The mask stays."""
         return self if isinstance(self.content, Path) else replace(self, content=b"")
 
     def digest(self) -> bytes:
@@ -70,12 +75,14 @@ class Record:
 
 @dataclass
 class Counts:
-    """How many images there are: in all, of each class, of each domain, and with any label."""
+    """How many images there are: in all, of each class, of each domain, and with a class, a value or a mask."""
 
     images: int = 0
     classes: Counter[str] = field(default_factory=Counter)
     domains: Counter[str] = field(default_factory=Counter)
     labelled: int = 0
+    values: int = 0
+    masks: int = 0
 
     @classmethod
     def of(cls, records: Iterable[Record]) -> "Counts":
@@ -92,10 +99,14 @@ class Counts:
             total.classes.update(part.classes)
             total.domains.update(part.domains)
             total.labelled += part.labelled
+            total.values += part.values
+            total.masks += part.masks
         return total
 
     def add(self, record: Record) -> None:
         self.images += 1
+        self.values += record.value is not None
+        self.masks += record.mask is not None
         if classes := record.classes:
             self.labelled += 1
             for name in classes:
@@ -106,10 +117,13 @@ class Counts:
     def renamed(self, label: Callable[[str], str | None], domain: Callable[[str], str | None]) -> "Counts":
         classes = _renamed(self.classes, label)
         lost = self.classes.total() - classes.total()
-        return Counts(self.images, classes, _renamed(self.domains, domain), max(self.labelled - lost, 0))
+        domains = _renamed(self.domains, domain)
+        return replace(self, classes=classes, domains=domains, labelled=max(self.labelled - lost, 0))
 
     def __str__(self) -> str:
-        facts = [f"{self.images:,} images", _tally(self.classes, "class", "classes") or "no labels"]
+        kinds = [_tally(self.classes, "class", "classes")]
+        kinds += [f"{count:,} with a {kind}" for kind, count in (("value", self.values), ("mask", self.masks)) if count]
+        facts = [f"{self.images:,} images", ", ".join(filter(None, kinds)) or "no labels"]
         if self.domains:
             facts.append(_tally(self.domains, "domain", "domains"))
         if 0 < self.labelled < self.images:
@@ -125,6 +139,12 @@ def as_digests(digests: Iterable[bytes]) -> np.ndarray:
 def clean_name(name: object) -> str | None:
     """A class or domain as text, the same however a file system composed its accents. Blank is no name."""
     return (normalize("NFC", str(name)).replace("\0", "").strip() or None) if name is not None else None
+
+
+def opaque(name: str | None) -> str | None:
+    """A group's name may be a patient's ID, so only a number stands for it. Since a guess can be checked against that
+    number, it is not written either."""
+    return name and str(int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:7]))
 
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:

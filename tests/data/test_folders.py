@@ -116,11 +116,13 @@ def test_only_folders_that_are_classes_become_labels(names, labels):
         (["seg_train/a/1.png", "seg_test/a/2.png", "seg_pred/3.png"], "splits seg_pred, seg_test, seg_train"),
         (["Train Images/1.png", "TestSet/2.png"], "holds the splits"),
         (["cat/train/1.png", "cat/test/2.png"], "set/cat holds the splits"),
-        (["images/1.png", "masks/1.png"], "images and their annotations.*set/images"),
+        (["part_1/1.png", "part_2/2.png"], "whether part_1, part_2 in set are classes"),
+        (["a/1.png", "a/new/2.png", "b/3.png", "b/new/4.png"], "cannot tell.*data.layout"),
+        (["a/new/1.png", "a/old/2.png", "b/new/3.png", "b/old/4.png", "c/5.png"], "cannot tell.*data.layout"),
         (["ill/p1/1.png", "ill/p2/1.png", "well/p3/1.png"], "ill is a domain and p1 a class, or ill is a class"),
     ],
 )
-def test_splits_annotations_and_two_readings_are_asked_about(names, message):
+def test_splits_and_two_readings_are_asked_about(names, message):
     lay_out(*names)
     with pytest.raises(UserError, match=message):
         read()
@@ -136,8 +138,12 @@ def test_a_split_is_named_after_a_hash_at_any_depth():
 
 
 def test_loose_images_beside_each_domains_classes_have_no_label():
-    lay_out("a/cat/1.png", "a/2.png", "b/cat/3.png")
-    assert read() == [("a/2.png", "a", None), ("a/cat/1.png", "a", "cat"), ("b/cat/3.png", "b", "cat")]
+    lay_out("a/cat/1.png", "a/2.png", "b/cat/3.png", "a/dog/4.png", "b/dog/5.png")
+    assert [found for found in read() if found[2] != "dog"] == [
+        ("a/2.png", "a", None),
+        ("a/cat/1.png", "a", "cat"),
+        ("b/cat/3.png", "b", "cat"),
+    ]
 
 
 def test_a_list_of_files_is_labelled_as_their_folder_and_named_briefly():

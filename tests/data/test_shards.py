@@ -104,10 +104,10 @@ def test_a_suffix_counts_by_its_last_part_in_any_case():
     assert [record.label for record in read(write_tar("s.tar", members))] == ["1", "2", "3"]
 
 
-def test_masks_beside_their_images_are_left_out_and_named():
+def test_annotations_beside_their_images_are_no_images():
     source = open_source(write_tar("s.tar", {"a.mask.png": PNG, "a.png": PNG, "b.rgb.png": PNG, "b.depth.png": PNG}))
     assert [record.key for record in source.records()] == ["a", "b.rgb"]
-    assert str(source).endswith("1 .mask.png, 1 .depth.png")
+    assert str(source).endswith("2 images, 1 with a mask; left out for their type: 1 .depth.png")
 
 
 def test_labels_that_lie_apart_find_their_images():

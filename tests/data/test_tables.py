@@ -137,9 +137,29 @@ def test_other_shapes_of_table(name, text, columns):
     assert pairs(text, name, columns=columns) == [("img/a.png", "0"), ("img/b é.png", "1")]
 
 
-def test_a_list_without_a_header_takes_its_one_column_of_words():
-    source = opened("a.png\tn01\t0\t3\nb é.png\tn02\t5\t9", "t.txt")
-    assert (source.classes, "ignored columns: 2, 3" in str(source)) == (("n01", "n02"), True)
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.png\tn01\t0\nb é.png\tn02\t5", "it has 1, 2.*label = 1"),
+        ("path,species,diagnosis\nimg/a.png,x,ill\nimg/b é.png,x,well", "it has species, diagnosis"),
+        ("path,m,f,dx\n" + "img/a.png,1,0,ill\nimg/b é.png,0,1,well\n" * 2, 'label = "dx".*labels = "m.f"'),
+    ],
+)
+def test_a_guess_displaces_no_other_column_that_could_be_the_label(text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
+
+
+def test_a_class_beside_its_number_is_no_rival_and_marked_columns_can_be_named():
+    assert opened("path,species,target\nimg/a.png,x,0\nimg/b é.png,y,1").classes == ("0", "1")
+    text = "path,m,f,dx\nimg/a.png,1,0,ill\nimg/b é.png,0,1,well"
+    assert opened(text, columns={"labels": "m|f"}).classes == ("f", "m")
+
+
+def test_a_table_that_ssltk_wrote_is_read_back_whatever_the_sources_columns_are_called():
+    touch("-x.png")
+    found = pairs("key,label,confidence\n'-x.png,'+ve,0.9", columns={"label": "dx", "group": "patient"})
+    assert found == [("-x.png", "+ve")]
 
 
 def test_several_marked_columns_are_several_labels():

@@ -1,18 +1,20 @@
 """A folder inside a zip or a tar, which is read without being unpacked."""
 
 import os
+import posixpath
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 
 from ssltk import urls
 from ssltk.data import decoder
 from ssltk.data.records import Record
 from ssltk.data.sources import folders, layouts, remote, shards, tars
-from ssltk.data.sources.filenames import has_litter, suffix_of
+from ssltk.data.sources.filenames import has_litter, is_annotation, suffix_of
 from ssltk.data.sources.parts import Files, Options, Part, Records
 from ssltk.errors import UserError, unknown
 
@@ -82,12 +84,16 @@ class CompressedFolder(Part):
     listed: dict[str, Record] = field(default_factory=dict)
     """By their members' names."""
 
+    masks: dict[str, str] = field(default_factory=dict)
+    """Their members' names, by their images' keys."""
+
     def read(self, seed: int | None = None) -> Records:
-        waiting = dict(self.listed)
+        waiting, wanted = dict(self.listed), set(self.masks.values())
+        masks = {x.name: x.content for x in tars.members(self.location, wanted.__contains__)} if wanted else {}
         with closing(tars.members(self.location, waiting.__contains__)) as members:
             for member in members:
                 if record := waiting.pop(member.name, None):
-                    yield replace(record, content=member.content)
+                    yield replace(record, content=member.content, mask=masks.get(self.masks.get(record.key, "")))
                 if not waiting:
                     return
 
@@ -103,9 +109,10 @@ def open_zip(location: str, inner: str, options: Options) -> Part:
     reader = ZipReader(location)
     members = {member.filename.replace("\\", "/").removeprefix("./"): member for member in reader.archive.infolist()}
     names = [name for name in members if not name.endswith("/") and not has_litter(name)]
-    part, prefix = _label(location, names, inner, options, lambda name: reader.read(members[name]))
+    part, prefix, masks = _label(location, names, inner, options, lambda name: reader.read(members[name]))
     load = _FromZip(reader, {record.key: members[prefix + record.key] for record in part.listed})
-    return replace(part, load=load, size=sum(member.file_size for member in members.values()))
+    load_mask = _FromZip(reader, {key: members[name] for key, name in masks.items()})
+    return replace(part, load=load, load_mask=load_mask, size=sum(member.file_size for member in members.values()))
 
 
 def holds_a_folder(location: str) -> bool:
@@ -116,7 +123,9 @@ def holds_a_folder(location: str) -> bool:
     keys = set(map(shards.key_of, images))
     if any(shards.has_label({name: content}) for name, content in start.items() if shards.key_of(name) in keys):
         return False
-    return any("/" in name for name in images or start) or any(map(folders.is_metadata, start))
+    stems = {name.rpartition(".")[0] for name in images}
+    has_masks = any((is_annotation(name, stems) or ".")[0] != "." for name in images)  # a_mask.png has its own key.
+    return has_masks or any("/" in name for name in images or start) or any(map(folders.is_metadata, start))
 
 
 def open_tar(location: str, inner: str, options: Options) -> Part | None:
@@ -128,14 +137,16 @@ def open_tar(location: str, inner: str, options: Options) -> Part | None:
         members[member.name] = member if folders.is_metadata(member.name) else member._replace(content=b"")
     if not inner and any(shards.key_of(name) in labelled for name in members if suffix_of(name) in decoder.SUFFIXES):
         return None
-    files, prefix = _label(location, members, inner, options, lambda name: members[name].content)
+    files, prefix, masks = _label(location, members, inner, options, lambda name: members[name].content)
     size = sum(member.size for member in members.values())
     if all(member.offset is not None for member in members.values()):
         load = _FromTar(location, {record.key: members[prefix + record.key] for record in files.listed})
-        return replace(files, load=load, size=size)
+        load_mask = _FromTar(location, {key: members[name] for key, name in masks.items()})
+        return replace(files, load=load, load_mask=load_mask, size=size)
     return CompressedFolder(
         location=location,
         listed={prefix + record.key: record for record in files.listed},
+        masks=masks,
         length=files.length,
         stored=files.stored,
         size=size,
@@ -148,20 +159,25 @@ def open_tar(location: str, inner: str, options: Options) -> Part | None:
 
 def _label(
     location: str, names: Iterable[str], inner: str, options: Options, read: Callable[[str], bytes]
-) -> tuple[Files, str]:
-    """The images under the folder `inner`, and the prefix that their keys lack."""
+) -> tuple[Files, str, dict[str, str]]:
+    """The images under the folder `inner`, the prefix that their keys lack, and their masks' members by key."""
     archive, names = urls.cleaned(location), sorted(names, key=lambda name: name.split("/"))
     prefix = _prefix(archive, names, inner)
-    tree = folders.Tree(f"{archive}/{inner}" if inner else archive)
+    tree = folders.Tree(f"{archive}/{inner}" if inner else archive, prefix=prefix)
     for name in names:
         if name.startswith(prefix):
             (tree.images if suffix_of(name) in decoder.SUFFIXES else tree.others).append(name.removeprefix(prefix))
-    part = folders.label_tree(tree, options, lambda key: Record(key, b"", shard=tree.name), lambda x: read(prefix + x))
+        elif suffix_of(name) in decoder.SUFFIXES:
+            tree.around.append(name)
+    part = folders.label_tree(tree, options, Path, lambda name: read(prefix + name))
+    masks = {x.key: posixpath.normpath(prefix + x.mask.as_posix()) for x in part.listed if isinstance(x.mask, Path)}
+    listed = [replace(x, content=b"", shard=tree.name, mask=b"" if x.key in masks else None) for x in part.listed]
+    part = replace(part, listed=listed)
     if not tree.images and (tree.containers or any(suffix_of(name) in ("zip", "npy", "npz") for name in tree.others)):
         part = part.noting(f"{archive} holds other archives, which must be unpacked from it first")
     if options.layout == "auto" and (unused := folders.label_tables([*names, *tree.others])):
         part = part.noting(f"to take labels from {unused[0]}, unpack the archive and give that file as the source")
-    return part, prefix
+    return part, prefix, masks
 
 
 def _prefix(archive: str, names: list[str], inner: str) -> str:

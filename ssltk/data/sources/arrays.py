@@ -18,6 +18,9 @@ NAMES = {
     "path": ("images", "image", "imgs", "img", "x", "data", "pixels", "inputs"),
     "label": ("labels", "label", "y", "targets", "target", "class", "lbls"),
     "domain": ("domains", "domain"),
+    "group": ("groups", "group"),
+    "value": ("values", "value"),
+    "mask": ("masks", "mask"),
 }
 """The words that tell what an array holds."""
 
@@ -49,7 +52,8 @@ class Rows:
 
     def identity(self) -> Iterator[object]:
         yield self.shape, self.dtype.str
-        yield from (cells_at(self.cells, index) for index in range(self.shape[0]))
+        cells = without_masks(self.cells)
+        yield from (cells_at(cells, index) for index in range(self.shape[0]))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,6 +92,10 @@ def bands_last(image: np.ndarray) -> np.ndarray:
 
 def one_for_each(name: str, role: str, values: Any, count: int) -> np.ndarray:
     """Labels or domains as [count], or as [count, classes] of 0 and 1 where an image may have several."""
+    if role == "mask":
+        if len(values) != count:
+            raise UserError(f"{name} has {count:,} images and {len(values):,} masks.")
+        return values if isinstance(values, np.ndarray) else np.fromiter(values, dtype=object)
     if isinstance(values, list | tuple) and any(isinstance(value, list | tuple | None) for value in values):
         array = np.fromiter(values, dtype=object)
     else:
@@ -106,9 +114,16 @@ def one_for_each(name: str, role: str, values: Any, count: int) -> np.ndarray:
     return np.where(array.any(1), array.argmax(1).astype(object), np.array(None))
 
 
+def without_masks(cells: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {role: values for role, values in cells.items() if role != "mask"}
+
+
 def cells_at(cells: Mapping[str, np.ndarray], index: int) -> dict[str, Any]:
     found = {}
-    for role, values in cells.items():
+    if "mask" in cells:
+        mask = cells["mask"][index]
+        found["mask"] = bands_last(np.asarray(mask)) if isinstance(mask, np.ndarray) else mask
+    for role, values in without_masks(cells).items():
         value = np.flatnonzero(values[index]).tolist() if values.ndim == 2 else values.item(index)
         found[role] = value.decode(errors="replace") if isinstance(value, bytes) else value
     return found

@@ -31,7 +31,7 @@ def open_files(sizes: Sizes, options: Options) -> list[Part]:
 
 def _open(sizes: Sizes, options: Options) -> list[Part]:
     tables = {location: size for location, size in sizes.items() if is_parquet(remote.name_of(location))}
-    shards = _with_indexes({location: size for location, size in sizes.items() if location not in tables})
+    shards = _with_indexes({location: size for location, size in sizes.items() if location not in tables}, options)
     if shards and shards[0].length is None and archives.holds_a_folder(shards[0].location):
         if len(shards) == 1 or options.layout not in ("auto", "flat"):
             shards = [archives.open_tar(shard.location, "", options) or shard for shard in shards]
@@ -77,7 +77,7 @@ def _refuse_several_sets(name: str, paths: Iterable[str]) -> None:
             raise UserError(f"{name} holds several sets: {', '.join(folders[:8])}. Name one, as {name}/{folders[0]}.")
 
 
-def _with_indexes(sizes: Sizes) -> list[Part]:
+def _with_indexes(sizes: Sizes, options: Options) -> list[Part]:
     indexes: dict[str, dict[str, manifest.Entry]] = {}
     shards: list[Part] = []
     for location, size in sizes.items():
@@ -99,6 +99,7 @@ def _with_indexes(sizes: Sizes) -> list[Part]:
                 shuffled=entry.counts is not None,
                 minus_one_is_class=entry.minus_one_is_class,
                 exact_names=entry.exact_names,
+                named={} if entry.counts else options.columns,
             )
         )
     return shards

@@ -13,11 +13,12 @@ from typing import Any
 
 from ssltk import urls
 from ssltk.data import decoder
-from ssltk.data.records import Counts, Record, clean_name
+from ssltk.data.records import Counts, clean_name
 from ssltk.data.sources import (
     archives,
     containers,
     folders,
+    frames,
     in_memory,
     layouts,
     manifest,
@@ -28,7 +29,7 @@ from ssltk.data.sources import (
     sample,
 )
 from ssltk.data.sources.filenames import has_litter, is_parquet, is_tar, suffix_of
-from ssltk.data.sources.labels import Naming
+from ssltk.data.sources.labels import Naming, are_measurements, is_number
 from ssltk.data.sources.parts import Files, Options, Part
 from ssltk.data.sources.source import PEEK, Source, stored_in
 from ssltk.data.sources.tables import table_reader
@@ -61,6 +62,14 @@ def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split
     folder_names = frozenset({*exact.classes, *exact.domains})
     naming = Naming(data.spelling, "class" if settled else data.minus_one, partial(_stored_labels, parts), folder_names)
     source = Source(" + ".join(names), [replace(part, naming=naming) for part in _with_keys_apart(parts)])
+    if data.spelling != "exact" and _holds_measurements(source):
+        if data.columns.get("label", "") != "":
+            raise UserError(
+                f"data.columns: in {source.name}, the column {data.columns['label']} holds measurements, each of which "
+                'would be a class. Name it as `value` to predict a number, or set data.spelling = "exact" for classes.'
+            )
+        naming = replace(naming, measurements=True)
+        source = Source(source.name, [replace(part, naming=naming) for part in source.parts])
     if not source.first:
         raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoder.FORMATS)}.")
     return source
@@ -68,6 +77,15 @@ def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split
 
 def _open_any(given: Any, options: Options) -> tuple[list[Part], str]:
     """The parts, and a name for them."""
+    if frames.is_frame(given):
+        rows = frames.rows_of(given)
+        if not any(map(in_memory.is_image, rows[0].values() if rows else ())):
+            return [table_reader.open_frame(rows, options)], "DataFrame"
+        return in_memory.open_object(rows, options), "DataFrame"
+    given = frames.by_position(given)
+    if isinstance(given, list) and any(map(frames.is_frame, given)):
+        opened = [_open_any(each, options) for each in given]
+        return [part for parts, _ in opened for part in parts], " + ".join(name for _, name in opened)
     places = [given] if in_memory.is_place(given) else given
     if not isinstance(places, list | tuple) or not all(map(in_memory.is_place, places)):
         parts = in_memory.open_object(given, options)
@@ -150,7 +168,7 @@ def _open_images(name: str, files: Sequence[Path], options: Options) -> list[Par
     root = Path(os.path.commonpath([os.path.abspath(file.parent) for file in files]))
     by_key = {Path(os.path.abspath(file)).relative_to(root).as_posix(): file for file in files}
     tree = folders.Tree(name, list(by_key))
-    return [folders.label_tree(tree, options, lambda key: Record(key, by_key[key]), lambda table: b"")]
+    return [folders.label_tree(tree, options, by_key.__getitem__, lambda table: b"")]
 
 
 def _open_urls(pattern: str, options: Options) -> list[Part]:
@@ -189,6 +207,13 @@ def _containers_among(url: str, listed: dict[str, int | None]) -> dict[str, int 
 
 def _is_image(name: str) -> bool:
     return suffix_of(name) in decoder.SUFFIXES
+
+
+def _holds_measurements(source: Source) -> bool:
+    """A stream is read further only if its first labels are fractions."""
+    cells = [part for part in source.parts if not part.exact_names]
+    fractions = any(is_number(x.label) and not str(x.label).removeprefix("-").isdecimal() for x in source.first)
+    return are_measurements(_stored_labels([part for part in cells if part.stored or fractions]))
 
 
 def _stored_labels(parts: Sequence[Part]) -> Iterator[Counter[str]]:

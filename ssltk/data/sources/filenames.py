@@ -32,6 +32,17 @@ def is_parquet(name: str) -> bool:
     return suffix_of(name) in ("parquet", "pq")
 
 
+def annotated_stem(path: str) -> str:
+    """ "a" for "a_mask.png"."""
+    match = _ANNOTATION.fullmatch(path)
+    return match[1] if match else path.rpartition(".")[0]
+
+
+def is_mask(kind: str) -> bool:
+    """Of the kinds that `is_annotation` gives."""
+    return not kind.startswith(("depth", "thumb"), 1)
+
+
 def is_annotation(image: str, stems: Container[str]) -> str | None:
     """For the mask or the like of an image whose path without extension is among `stems`, its kind: "_mask.png"."""
     match = _ANNOTATION.fullmatch(image)

@@ -1,16 +1,17 @@
 """Find the images in a folder, on disk or in an archive, and label them by their paths or by a table among them."""
 
 import os
+import posixpath
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ssltk.data import decoder
-from ssltk.data.records import Record
-from ssltk.data.sources import layouts, numpy_files, splits
-from ssltk.data.sources.filenames import is_annotation, is_litter, is_parquet, is_tar, suffix_of
+from ssltk.data.records import Content, Record
+from ssltk.data.sources import layouts, mask_paths, numpy_files, splits
+from ssltk.data.sources.filenames import is_litter, is_parquet, is_tar, suffix_of
 from ssltk.data.sources.parts import Files, Options
 from ssltk.data.sources.tables import table_reader
 from ssltk.errors import UserError
@@ -31,6 +32,10 @@ class Tree:
     name: str
     images: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
+    prefix: str = ""
+    """Its own path from a folder above it, where masks may lie."""
+    around: list[str] = field(default_factory=list)
+    """Images outside it, by their paths from that folder."""
 
     @property
     def containers(self) -> list[str]:
@@ -63,16 +68,20 @@ def open_folder(root: Path, tree: Tree, options: Options) -> Files:
         tree = Tree(tree.name, stacks, [path for path in tree.others if suffix_of(path) != "npy"])
         for path in stacks[:20]:
             numpy_files.refuse_unless_one_image(root / path)
-    part = label_tree(tree, options, lambda path: Record(path, root / path), lambda path: (root / path).read_bytes())
+    prefix, around = _masks_around(Path(os.path.abspath(root)))
+    tree = replace(tree, prefix=prefix, around=around)
+    part = label_tree(tree, options, root.joinpath, lambda path: (root / path).read_bytes())
     if options.layout == "auto" and (unused := label_tables(tree.others)):
         part = part.noting(f"to take labels from {unused[0]}, give that file as the source")
     return replace(part, load=numpy_files.load_image) if of_arrays else part
 
 
-def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], read: Callable[[str], bytes]) -> Files:
-    """`blank` makes an image's record, without labels, and `read` gives a table's bytes."""
-    left_out = Counter[str]()
-    images = _without_annotations(tree.images, left_out)
+def label_tree(tree: Tree, options: Options, place: Callable[[str], Path], read: Callable[[str], bytes]) -> Files:
+    """`place` gives an image's or a mask's file, and `read` a table's bytes."""
+    inside = [tree.prefix + path for path in tree.images]
+    pairs = mask_paths.pair([*inside, *tree.around])
+    images = [path for path in tree.images if tree.prefix + path not in pairs.annotations]
+    left_out = pairs.unused(inside)
     chosen, shortened = _choose_split(tree.name, images, options)
     tabled = table_reader.Labelled()
     if options.layout == "auto" or options.split or options.named_splits:
@@ -80,9 +89,11 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
         metadata = [path for path in tree.others if is_metadata(path) and layouts.folder_of(path) in folders]
         table_options = replace(options, named_splits=()) if chosen else options
         tabled = table_reader.read_metadata(tree.name, {path: read(path) for path in metadata}, images, table_options)
+    named_masks = {str(row.mask) for row in tabled.rows.values() if row.mask is not None}
     if not chosen and not tabled.chosen:
         splits.refuse_named(tree.name, options)
-    shortened = {image: short for image, short in shortened.items() if image not in tabled.in_other_splits}
+    passed_over = tabled.in_other_splits | named_masks
+    shortened = {image: short for image, short in shortened.items() if image not in passed_over}
     if options.layout == "auto" and options.split:
         layouts.refuse_splits(tree.name, map(layouts.folder_of, shortened.values()))
     by_table = tabled.has_labels and options.layout == "auto"
@@ -91,15 +102,18 @@ def label_tree(tree: Tree, options: Options, blank: Callable[[str], Record], rea
     meanings = layouts.interpret(tree.name, shortened.values(), layout, _buckets(tree.others))
     records = []
     for image, short in shortened.items():
-        record, names = blank(image), meanings.names[layouts.folder_of(short)]
-        if by_table and (row := tabled.rows.get(image)):
-            records.append(replace(row, key=record.key, content=record.content, shard=record.shard))
-        else:
-            records.append(
-                Record(record.key, record.content, names.get("class"), names.get("domain"), shard=record.shard)
-            )
-    left_out.update(_type_of(path) for path in tree.others if not (by_table and path in tabled.files))
-    notes = meanings.notes + tabled.notes if by_table else meanings.notes
+        row, names = tabled.rows.get(image) or Record(image, b""), meanings.names[layouts.folder_of(short)]
+        if not by_table:
+            domain = row.domain if row.domain and options.layout == "auto" else names.get("domain")
+            row = Record(image, b"", names.get("class"), domain, group=row.group, value=row.value, mask=row.mask)
+        mask: Content | None = None
+        if row.mask is not None:
+            mask = place(str(row.mask))
+        elif found := pairs.masks.get(tree.prefix + image):
+            mask = Path(os.path.normpath(place(posixpath.relpath(f"/{found}", f"/{tree.prefix}"))))
+        records.append(replace(row, key=image, content=place(image), mask=mask))
+    left_out.update(_type_of(path) for path in tree.others if path not in tabled.files)
+    notes = meanings.notes + tabled.notes if options.layout == "auto" and tabled.is_used else meanings.notes
     part = Files.of(tree.name, records, left_out=left_out, notes=notes, exact_names=not by_table)
     chosen = chosen or tabled.chosen
     return chosen.noted_on(part) if chosen else part
@@ -119,16 +133,17 @@ def _choose_split(where: str, images: list[str], options: Options) -> tuple[spli
     return None, {image: image for image in images}
 
 
-def _without_annotations(images: list[str], left_out: Counter[str]) -> list[str]:
-    """`a_mask.png` is no image of its own where `a.png` lies beside it."""
-    stems = {image.rpartition(".")[0] for image in images}
-    kept = []
-    for image in images:
-        if kind := is_annotation(image, stems):
-            left_out[kind] += 1
-        else:
-            kept.append(image)
-    return kept
+def _masks_around(root: Path) -> tuple[str, list[str]]:
+    """For set/images, set/images/val or set/test/crack, the files in set/masks and the like, by their paths in set."""
+    for above in root.parents[:2]:
+        top, *rest = root.relative_to(above).parts
+        with suppress(OSError, UserError):  # What lies outside the source need not be readable.
+            siblings = [entry.name for entry in os.scandir(above) if entry.is_dir()]
+            folders = ["/".join([x, *rest]) for x in sorted(siblings) if top in mask_paths.annotated_by(x, siblings)]
+            files = [path for folder in folders for path in _walk(above / folder, f"{folder}/", set())]
+            if images := [path for path in files if suffix_of(path) in decoder.SUFFIXES]:
+                return "/".join([top, *rest, ""]), images
+    return "", []
 
 
 def _buckets(others: Iterable[str]) -> set[str]:

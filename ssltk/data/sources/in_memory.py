@@ -4,7 +4,7 @@ import copy
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 
 from ssltk.data.records import Content, Record
-from ssltk.data.sources import arrays, splits
+from ssltk.data.sources import arrays, frames, splits
 from ssltk.data.sources.parts import Indexed, Options, Part, Records
 from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
@@ -31,18 +31,21 @@ class Items:
     """For items that are dicts, the key of each role."""
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     cells: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Labels and domains that were given beside the images."""
+    """What was given beside the images, by role."""
 
     def record(self, index: int, item: Any) -> Record:
         if self.keys:
             found = {role: item[key] for role, key in self.keys.items()}
         elif isinstance(item, tuple | list):
-            found = dict(zip(("path", "label"), item, strict=False))
+            found = dict(zip(("path", "mask" if item[1:] and _is_mask(item[1]) else "label"), item, strict=False))
         else:
             found = {"path": item}
         content = _content(found.pop("path"), f"item {index} of {self.name}")
+        mask = found.pop("mask", None)
         cells = {role: columns.by_name(self._plain(x, index), self.class_names.get(role)) for role, x in found.items()}
-        return columns.record_of(str(index), content, cells | arrays.cells_at(self.cells, index), self.name)
+        cells |= arrays.cells_at(self.cells, index)
+        cells["mask"] = _mask(cells.get("mask", mask), f"the mask of item {index} of {self.name}")
+        return columns.record_of(str(index), content, cells, self.name)
 
     def _plain(self, label: Any, index: int) -> Any:
         if isinstance(label, torch.Tensor | np.ndarray | np.generic):
@@ -66,7 +69,7 @@ class Dataset(Indexed):
 
     def identity(self) -> Iterator[object]:
         length = self.length or 0
-        yield length, self.domain, [values.tolist() for values in self.items.cells.values()]
+        yield length, self.domain, [values.tolist() for values in arrays.without_masks(self.items.cells).values()]
         yield from _identities(map(self.entry, range(0, length, length // _IDENTIFYING_IMAGES + 1)))
 
 
@@ -100,13 +103,21 @@ def open_object(spec: Any, options: Options) -> list[Part]:
         chosen = splits.choose("the DatasetDict", spec, options)
         parts = [_open_dataset(spec[name], {}, options, f"{type(spec).__name__}[{name}]") for name in chosen.taken]
         return [chosen.noted_on(part) for part in parts]
+    if isinstance(spec, tuple):
+        spec = tuple(map(frames.by_position, spec))
     if isinstance(spec, Mapping):
         cells = _named_arrays(spec) or {}
         spec = cells.pop("path")
+    elif isinstance(spec, tuple) and len(spec) == 2 and _are_images_and_masks(*spec):
+        spec, cells = spec[0], {"mask": spec[1]}
     elif isinstance(spec, tuple) and len(spec) in (2, 3) and _holds_labels(spec[1]):
         spec, cells = spec[0], dict(zip(("label", "domain"), spec[1:], strict=False))
     cells = {role: _as_array(x) if isinstance(x, torch.Tensor) else x for role, x in cells.items() if x is not None}
+    if isinstance(spec, np.ndarray) and spec.ndim == 1 and spec.dtype.kind in "OU":
+        spec = spec.tolist()
     if isinstance(spec, np.ndarray | torch.Tensor):
+        if isinstance(cells.get("mask"), list | tuple):
+            cells["mask"] = [_mask(mask, f"mask {index}") for index, mask in enumerate(cells["mask"])]
         return [arrays.from_memory("array", _as_array(spec), cells)]
     return [_open_dataset(spec, cells, options, type(spec).__name__)]
 
@@ -122,7 +133,7 @@ def _open_dataset(dataset: Any, cells: Mapping[str, Any], options: Options, name
     if features:
         dataset = _undecoded(dataset, features)
     first = next(iter(dataset), None) if not indexed else dataset[0] if len(dataset) else None
-    keys, notes = _keys_of(first, options, name) if isinstance(first, Mapping) else ({}, [])
+    keys, notes = _keys_of(first, features or {}, options, name) if isinstance(first, Mapping) else ({}, [])
     if features:
         class_names = {role: columns.class_names_in(features[key]) for role, key in keys.items()}
     else:
@@ -145,11 +156,16 @@ def _undecoded(dataset: Any, features: Mapping[str, Any]) -> Any:
     return dataset
 
 
-def _keys_of(item: Mapping[str, Any], options: Options, name: str) -> tuple[dict[str, str], list[str]]:
+def _keys_of(
+    item: Mapping[str, Any], features: Mapping[str, Any], options: Options, name: str
+) -> tuple[dict[str, str], list[str]]:
     header = list(item)
-    images = [key for key, value in item.items() if _is_image(value)]
-    position = columns.image_column(name, header, images, options.columns)
-    found = columns.assign(name, header, {**options.columns, "path": position, "split": ""})
+    images = [key for key, value in item.items() if is_image(value) or type(features.get(key)).__name__ == "Image"]
+    classes = [key for key in header if columns.class_names_in(features.get(key))]
+    options = replace(options, columns={**options.columns, "split": ""})
+    found = columns.roles_beside_images(name, header, images, classes, options)
+    if item and "mask" not in {*found, *options.columns} and item.get("mask", "") is None:
+        found["mask"] = header.index("mask")  # The first image has none.
     if "labels" in found and "label" not in found and isinstance(item[header[found["labels"]]], int):
         found["label"] = found.pop("labels")
     return {role: header[position] for role, position in found.items()}, columns.describe(header, found)
@@ -167,10 +183,24 @@ def _classes_of(dataset: Any) -> Sequence[str]:
 
 def _named_arrays(spec: Mapping[Any, Any]) -> dict[str, Any] | None:
     roles = {name: role for role, names in arrays.NAMES.items() for name in names}
-    found = {roles.get(str(key).lower(), ""): value for key, value in spec.items()}
+    found = {roles.get(str(key).lower(), ""): frames.by_position(value) for key, value in spec.items()}
     if "path" not in found or "" in found or is_place(found["path"]):
         return None
-    return found if "label" in found or not is_place(_first_of(found["path"])) else None
+    return found if found.keys() - {"path", "domain"} or not is_place(_first_of(found["path"])) else None
+
+
+def _are_images_and_masks(images: Any, masks: Any) -> bool:
+    """Two arrays of three axes may also be two images, unless the first axis of both is too long for bands."""
+    if isinstance(masks, list | tuple):
+        return isinstance(images, list | tuple | np.ndarray | torch.Tensor) and any(map(_is_mask, masks))
+    shapes = [tuple(getattr(x, "shape", ())) for x in (images, masks)]
+    if len(shapes[1]) not in (3, 4):
+        return False
+    return isinstance(images, list | tuple) or len(shapes[0]) == 4 or (len(shapes[0]) == 3 and min(shapes[0]) > 4)
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, Image.Image) or sum(side > 1 for side in getattr(value, "shape", ())) > 1
 
 
 def _holds_labels(values: Any) -> bool:
@@ -183,7 +213,7 @@ def _first_of(values: Any) -> Any:
     return values[0] if isinstance(values, list | tuple | np.ndarray) and len(values) else None
 
 
-def _is_image(value: Any) -> bool:
+def is_image(value: Any) -> bool:
     if isinstance(value, np.ndarray | torch.Tensor):
         return value.ndim in (2, 3)
     return isinstance(value, Image.Image | bytes) or (isinstance(value, Mapping) and "bytes" in value)
@@ -200,12 +230,22 @@ def _content(image: Any, where: str) -> Content:
         return Path(image)
     if isinstance(image, Image.Image):
         return _from_pillow(ImageOps.exif_transpose(image))
-    if _is_image(image):
+    if is_image(image):
         return arrays.bands_last(_as_array(image))
     shape = f" of shape {list(image.shape)}" if hasattr(image, "shape") else ""
     raise UserError(
         f"{where} is a {type(image).__name__}{shape}. Give one image: Pillow's, an array, a tensor or a path."
     )
+
+
+def _mask(mask: Any, where: str) -> Content | None:
+    if isinstance(mask, Image.Image) and mask.mode == "P":  # Its values are the palette's indices.
+        file = io.BytesIO()
+        mask.save(file, "PNG", compress_level=1)
+        return file.getvalue()
+    if isinstance(mask, Image.Image):
+        return np.array(mask)
+    return None if mask is None else _content(mask, where)
 
 
 def _from_pillow(image: Image.Image) -> Content:
@@ -224,4 +264,7 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 def _identities(records: Iterable[Record]) -> Iterator[object]:
-    return ((record.digest(), record.classes, record.domain) for record in records)
+    for record in records:
+        yield record.digest(), record.classes, record.domain
+        if record.group or record.value is not None:
+            yield record.group, record.value

@@ -1,5 +1,6 @@
 """What a label means, however it is spelled and whichever kind of source it comes from."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -8,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from ssltk.data.records import Counts, clean_name
+from ssltk.errors import UserError
 
 # "None", "na" and "Na" are not here: they are a severity, a syllable and an element.
 _MISSING = re.compile(r"NA|<NA>|\\N|#(?:DIV/0!|VALUE!|REF!|NUM!|NAME\?)|(?i:#?n/a|nan|null|unlabell?ed)")
@@ -18,7 +20,9 @@ _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
 _SCIENTIFIC = re.compile(r"-?[0-9](?:\.[0-9]{1,30})?[eE]\+0?[0-9]")
 _THOUSANDS = re.compile(r"\d{1,3}(?:[,.\s]\d{3})+")
 _AS_ASCII = {0x2212: "-", 0xFF0D: "-"} | {0xFF10 + digit: str(digit) for digit in range(10)}
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _ENOUGH_LABELS = 1000
+_FEWEST_MEASUREMENTS, _MOST_GRADES = 5, 50
 
 
 @lru_cache(maxsize=1 << 16)
@@ -31,6 +35,35 @@ def normalised(name: str) -> str | None:
     if _SCIENTIFIC.fullmatch(name) and float(name).is_integer():
         return str(int(float(name)))
     return name.lower() if name.lower() in ("true", "false") else name
+
+
+def is_number(cell: object) -> bool:
+    return bool(_NUMBER.fullmatch(str(cell).strip().translate(_AS_ASCII)))
+
+
+def number_in(cell: object, where: str) -> float | None:
+    """With a decimal point or a decimal comma. A missing one is None."""
+    text = (clean_name(cell) or "NA").translate(_AS_ASCII)
+    if _MISSING.fullmatch(text):
+        return None
+    if re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", text):
+        raise UserError(f"{where}: the value {text} may be thousands or a fraction. Write values without commas.")
+    if not is_number(text) or not math.isfinite(value := float(text.replace(",", "."))):
+        raise UserError(f"{where}: the value '{text[:40]}' is no number. Correct it, or leave it blank.")
+    return value
+
+
+def are_measurements(stored: Iterable[Counter[str]]) -> bool:
+    """Whether the labels are numbers that are fractional, and too many to be grades such as 0.5 and 1.5."""
+    seen = Counter[str]()
+    for counts in stored:
+        seen.update({name: count for name, count in counts.items() if normalised(name)})
+        if seen.total() >= _ENOUGH_LABELS:
+            break
+    if len(seen) < _FEWEST_MEASUREMENTS or len(seen) <= min(seen.total() / 2, _MOST_GRADES):
+        return False
+    fractional = [name for name in seen if is_number(name) and not _WHOLE.fullmatch(normalised(name) or "")]
+    return 10 * sum(map(is_number, seen)) >= 9 * len(seen) and 3 * len(fractional) > len(seen)
 
 
 def several(value: object) -> tuple[str, ...]:
@@ -52,8 +85,12 @@ class Naming:
     """The whole source's labels, a few at a time. They are read only if a -1 turns up."""
     folders: frozenset[str] = frozenset()
     """The exact names in the source, and in any that it is used with."""
+    measurements: bool = False
+    """Whether the cells that are stored as labels are values."""
 
     def label(self, stored: str, exact: bool = False) -> str | None:
+        if self.measurements and not exact:
+            return None
         name = self.name(stored, exact)
         return None if name == "-1" and not self._minus_one_is_class else name
 
@@ -68,6 +105,8 @@ class Naming:
 
     def notes(self, cells: Counts, exact: Counts) -> list[str]:
         """What was made of the stored names, wherever someone could have meant otherwise."""
+        if self.measurements:
+            return ['the labels are measurements, and are read as values (data.spelling = "exact" keeps classes)']
         notes = []
         for kind, sets in (("label", (cells.classes, exact.classes)), ("domain", (cells.domains, exact.domains))):
             missing = {

@@ -11,9 +11,9 @@ from ssltk.data.sources import splits
 from ssltk.errors import UserError
 
 Folder = tuple[str, ...]
-_FILLER = {"images", "image", "img", "imgs", "jpegimages", "pics", "pictures", "photos", "files", "data", "set"}
+FILLER = {"images", "image", "img", "imgs", "jpegimages", "pics", "pictures", "photos", "files", "data", "set"}
 _PORTIONS = {"part", "batch", "shard", "chunk"}
-_ANNOTATIONS = {"mask", "masks", "labels", "annotations", "annotation", "segmentation", "segmentations", "gt", "depth"}
+_MAY_BE_CLASSES = {"part", "batch", "set"}
 _LAYOUTS = (
     'Set the layout (data.layout, --layout) to "flat" for no labels, or to "class", "domain", "domain/class" or '
     '"class/domain" for the top levels.'
@@ -43,7 +43,10 @@ def interpret(where: str, images: Iterable[str], layout: str, buckets: Collectio
     examples = {folder_of(image): image for image in images}
     meaningful, meanings = {folder: folder for folder in examples}, Meanings()
     if layout == "auto":
-        meaningful, dropped = _without_plumbing(where, examples, buckets)
+        meaningful, dropped = _without_plumbing(examples, buckets)
+        series = [name for name in dropped if set(splits.words_of(name)) <= _MAY_BE_CLASSES and name not in buckets]
+        if len(series) > 1 and not any(meaningful.values()):
+            raise UserError(f"cannot tell whether {_some(series)} in {where} are classes. {_LAYOUTS}")
         if dropped:
             meanings.notes.append(f"folders that are no classes or domains: {_some(dropped)}")
         layout = _infer(where, {meaningful[folder]: image for folder, image in examples.items()})
@@ -54,11 +57,11 @@ def interpret(where: str, images: Iterable[str], layout: str, buckets: Collectio
 
 def split_names(folders: Iterable[Folder]) -> set[str]:
     """The names of the folders that are splits, at any depth."""
-    return {name for siblings in _children(folders).values() for name in _splits_among(siblings)}
+    return {name for siblings in children_of(folders).values() for name in _splits_among(siblings)}
 
 
 def refuse_splits(where: str, folders: Iterable[Folder]) -> None:
-    for parent, siblings in _children(folders).items():
+    for parent, siblings in children_of(folders).items():
         names = _splits_among(siblings)
         if len(set(map(splits.role_of, names))) > 1:
             example = min(names, key=lambda name: splits.role_of(name) != "train")
@@ -68,7 +71,7 @@ def refuse_splits(where: str, folders: Iterable[Folder]) -> None:
             )
 
 
-def _children(folders: Iterable[Folder]) -> dict[Folder, set[str]]:
+def children_of(folders: Iterable[Folder]) -> dict[Folder, set[str]]:
     children = defaultdict(set)
     for folder in set(folders):
         for depth, name in enumerate(folder):
@@ -81,7 +84,7 @@ def _splits_among(siblings: Collection[str]) -> list[str]:
     by_rest = defaultdict(list)
     for name in siblings:
         if splits.role_of(name):
-            by_rest[frozenset(splits.other_words_of(name)) - _FILLER].append(name)
+            by_rest[frozenset(splits.other_words_of(name)) - FILLER].append(name)
     found = []
     for rest, names in by_rest.items():
         roles = set(map(splits.role_of, names))
@@ -92,11 +95,11 @@ def _splits_among(siblings: Collection[str]) -> list[str]:
 
 
 def _without_plumbing(
-    where: str, examples: Mapping[Folder, str], buckets: Collection[str]
+    examples: Mapping[Folder, str], buckets: Collection[str]
 ) -> tuple[dict[Folder, Folder], list[str]]:
     """Each folder's path without the names that say only how the files were stored, and those names."""
-    children = _children(examples)
-    plumbing = {parent: _plumbing_among(where, parent, names) for parent, names in children.items()}
+    children = children_of(examples)
+    plumbing = {parent: _plumbing_among(names) for parent, names in children.items()}
     if () in plumbing:
         plumbing[()] |= children[()] & set(buckets)
     kept = {
@@ -106,16 +109,9 @@ def _without_plumbing(
     return kept, sorted({name for names in plumbing.values() for name in names})
 
 
-def _plumbing_among(where: str, parent: Folder, siblings: set[str]) -> set[str]:
-    here = "/".join((where, *parent))
+def _plumbing_among(siblings: set[str]) -> set[str]:
     words = {name: set(splits.words_of(name)) for name in siblings}
-    holders = {name for name in siblings if words[name] and words[name] <= _FILLER | _PORTIONS}
-    annotations = sorted(name for name in siblings if words[name] & _ANNOTATIONS and name not in holders)
-    if holders and annotations:
-        raise UserError(
-            f"{here} holds {_some(sorted(holders) + annotations)}, which look like images and their annotations. Name "
-            f'the folder of images, as in {here}/{min(holders)}, or set the layout (data.layout, --layout) to "class".'
-        )
+    holders = {name for name in siblings if words[name] and words[name] <= FILLER | _PORTIONS}
     # Names such as HAM10000_images_part_1 and _2 differ only in their numbers.
     numbered = len({re.sub(r"\d+", "", name) for name in siblings}) == 1
     if len(siblings) > 1 and numbered and words[min(siblings)] & {"images", *_PORTIONS}:
@@ -132,11 +128,15 @@ def _infer(where: str, examples: Mapping[Folder, str]) -> str:
         if len(folder) == 2:
             tops_above[folder[1]].add(folder[0])
     shared = any(len(tops) > 1 for tops in tops_above.values())
-    # Loose images beside the class folders of several domains are those domains' unlabelled ones.
-    if depth > 2 or (len(by_depth) > 1 and not shared):
+    # Loose images are a domain's unlabelled ones only where each top folder has classes, and they have two in common.
+    with_classes = set().union(*tops_above.values())
+    are_domains = sum(len(tops) > 1 for tops in tops_above.values()) > 1 and all(
+        folder[0] in with_classes for folder in examples if folder
+    )
+    if depth > 2 or (len(by_depth) > 1 and not are_domains):
         paths = " and ".join(list(by_depth.values())[:2])
         raise UserError(f"cannot tell what the folders in {where} mean, as in {paths}. {_LAYOUTS}")
-    if depth == 2 and not shared and 1 < len(set().union(*tops_above.values())) < len(tops_above):
+    if depth == 2 and not shared and 1 < len(with_classes) < len(tops_above):
         top, below = next(folder for folder in examples if len(folder) == 2)
         raise UserError(
             f"cannot tell what the folders in {where} mean, since no two of the top ones share a subfolder's name. "

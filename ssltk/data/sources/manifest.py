@@ -17,6 +17,7 @@ NAME = "manifest.json"
 TIMM_NAME = "_info.json"
 NAMES = (NAME, TIMM_NAME)
 FORMAT = 1
+_RARER = ("values", "masks")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _parse_own(manifest: dict, name: str) -> dict[str, Entry]:
     for entry in manifest["shards"]:
         count, classes = entry["count"], Counter(entry["classes"])
         labelled = entry.get("labelled", min(count, classes.total()))
-        counts = Counts(count, classes, Counter(entry["domains"]), labelled)
+        counts = Counts(count, classes, Counter(entry["domains"]), labelled, *(entry.get(x, 0) for x in _RARER))
         is_class = "-1" in classes and manifest.get("minus_one") == "class"
         exact = manifest.get("spelling") == "exact"
         found[entry["name"]] = Entry(count, counts, entry["bytes"], minus_one_is_class=is_class, exact_names=exact)
@@ -101,4 +102,5 @@ def _as_json(counts: Counts) -> dict[str, object]:
         "labelled": counts.labelled,
         "classes": {name: counts.classes[name] for name in in_order(counts.classes)},
         "domains": {name: counts.domains[name] for name in in_order(counts.domains)},
+        **{kind: getattr(counts, kind) for kind in _RARER if getattr(counts, kind)},
     }

@@ -64,7 +64,7 @@ def open_npy(file: Path, options: Options) -> list[Part]:
     splits.refuse_named(str(file), options)
     beside = _companions(file.stem, [other.stem for other in file.parent.glob("*.npy")], options)
     with _reading(str(file)), file.open("rb") as stream:
-        cells = {role: np.load(file.with_stem(name), allow_pickle=False) for role, name in beside.items()}
+        cells = {role: np.load(file.with_stem(name), "r" if role == "mask" else None) for role, name in beside.items()}
         shape, fortran, dtype = _header(stream)
         rows = Rows.checked(str(file), shape, dtype, cells)
         if fortran:
@@ -125,6 +125,7 @@ def _image_arrays(file: Path, shapes: Mapping[str, tuple[int, ...]], options: Op
     if named := options.columns.get("path"):
         return [_named_array(named, list(shapes))]
     stacks = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
+    stacks = [name for name in stacks if not set(splits.words_of(name)) & set(NAMES["mask"])] or stacks
     stacks = [name for name in stacks if set(splits.words_of(name)) & set(NAMES["path"])] or stacks
     if len(stacks) == 1 or (stacks and all(map(splits.role_of, stacks))):
         return stacks
@@ -143,7 +144,7 @@ def _companions(images: str, names: Sequence[str], options: Options) -> dict[str
         return "".join(sorted(words) + [letter for letter in name if letter.isdigit()])
 
     found = {}
-    for role in ("label", "domain"):
+    for role in ("label", "domain", "group", "value", "mask"):
         if role in options.columns:
             if options.columns[role] != "":
                 found[role] = _named_array(options.columns[role], names)

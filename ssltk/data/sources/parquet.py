@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ssltk import urls
-from ssltk.data import decoder
+from ssltk.data.records import Content
 from ssltk.data.sources import remote, splits
 from ssltk.data.sources.parts import Options, Part, Records
 from ssltk.data.sources.tables import columns
@@ -35,7 +36,8 @@ class Parquet(Part):
         return self._records({role: name for role, name in self.roles.items() if role != "path"})
 
     def identity(self) -> Iterator[object]:
-        yield remote.name_of(self.location), self.size, self.domain, sorted(self.roles.items()), self.split_names
+        roles = sorted(item for item in self.roles.items() if item[0] != "mask")
+        yield remote.name_of(self.location), self.size, self.domain, roles, self.split_names
 
     def _records(self, roles: dict[str, str]) -> Records:
         name, file_name = self.name, remote.name_of(self.location)
@@ -43,8 +45,17 @@ class Parquet(Part):
             if "split" in row and splits.name_in(row["split"]) not in self.split_names:
                 continue
             image = row.get("path")
-            content, path = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
-            yield columns.record_of(f"{file_name}/{number}", content or b"", row, name, path)
+            row["mask"] = self._content(row.get("mask"))
+            path = image.get("path") if isinstance(image, dict) else None
+            yield columns.record_of(f"{file_name}/{number}", self._content(image) or b"", row, name, path)
+
+    def _content(self, cell: Any) -> Content | None:
+        """A cell without bytes may name a file. A server has no say in which of this machine's files are read."""
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, str) and cell:
+            return None if remote.is_url(self.location) else Path(self.location).parent / cell
+        return cell or None
 
 
 def open_parquet(sizes: dict[str, int | None], options: Options) -> list[Part]:
@@ -86,17 +97,11 @@ def _roles(name: str, file: "pyarrow.parquet.ParquetFile", options: Options) -> 
     images = [field.name for field in schema if _holds_bytes(field.type)]
     if not images:
         raise UserError(f"{name} holds no images: its columns are {', '.join(schema.names)}.")
-    usual = [column for column in images if column.lower() in decoder.SUFFIXES] or images
-    position = columns.image_column(name, schema.names, usual, options.columns)
-    if schema.names[position] not in images:
-        raise UserError(f"data.columns: in {name}, the images are in {images[0]}, not in {schema.names[position]}.")
-    named = {**options.columns, "path": position}
     features = _features(file)
     classes = [column for column in schema.names if columns.class_names_in(features.get(column, {}))]
-    found = columns.assign(name, schema.names, named)
-    free = [column for column in classes if schema.names.index(column) not in found.values()]
-    if len(free) == 1 and not (found.keys() | named.keys()) & {"label", "labels"}:
-        found["label"] = schema.names.index(free[0])
+    found = columns.roles_beside_images(name, schema.names, images, classes, options)
+    if (chosen := schema.names[found["path"]]) not in images:
+        raise UserError(f"data.columns: in {name}, the images are in {images[0]}, not in {chosen}.")
     if "labels" in found and "label" not in found and types.is_integer(schema.types[found["labels"]]):
         found["label"] = found.pop("labels")
     return {role: schema.names[at] for role, at in found.items()}, columns.describe(schema.names, found)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ssltk import urls
 from ssltk.data.records import Content, Counts, Record
-from ssltk.data.sources.labels import Naming
+from ssltk.data.sources.labels import Naming, normalised, number_in
 from ssltk.errors import UserError
 
 Records = Generator[Record, None, Any]
@@ -81,7 +81,7 @@ class Part(ABC):
         """What changes with the data, and not when it is moved or its URL is signed again."""
 
     def read_labels(self) -> Records:
-        """As `read`, but the content may be empty."""
+        """As `read`, but the content and the mask may be left unread."""
         return self.read()
 
     @cached_property
@@ -93,6 +93,8 @@ class Part(ABC):
         if self.stored is None:
             return None
         counts = self.stored.renamed(self._label, self._domain)
+        if self._labels_are_values:
+            counts.values = sum(count for name, count in self.stored.classes.items() if normalised(name))
         return replace(counts, domains=Counter({self.domain: counts.images})) if self.domain else counts
 
     def noting(self, *notes: str) -> Self:
@@ -137,7 +139,7 @@ class Part(ABC):
         with closing(stored_records):
             for stored in read_through():
                 record = self._named(stored)
-                if self.hide and record.classes and self.hide(record):
+                if self.hide and record.is_annotated and self.hide(record):
                     stored, record = _unlabelled(stored), _unlabelled(record)
                 counts.add(stored)
                 yield record
@@ -146,7 +148,13 @@ class Part(ABC):
         if finished:
             finished(Tally(counts, left_out))
 
+    @property
+    def _labels_are_values(self) -> bool:
+        return self.naming.measurements and not self.exact_names
+
     def _named(self, record: Record) -> Record:
+        if record.label and self._labels_are_values:
+            record = replace(record, value=number_in(record.label, record.name))
         label = record.label and self._label(record.label)
         domain = self.domain or (record.domain and self._domain(record.domain))
         if self.key_prefix or label != record.label or domain != record.domain:
@@ -198,7 +206,8 @@ class Indexed(Part):
         for number, index in enumerate(order):
             if wanted(number):
                 record = self._named(self.loaded(index, self.entry(index)))
-                yield number, _unlabelled(record) if self.hide and record.classes and self.hide(record) else record
+                hidden = self.hide and record.is_annotated and self.hide(record)
+                yield number, _unlabelled(record) if hidden else record
 
     def _order(self, seed: int | None) -> Iterator[int]:
         length = self.length or 0
@@ -212,6 +221,7 @@ class Files(Indexed):
     listed: Sequence[Record]
     load: Callable[[Record], Content] | None = None
     """Fetches a listed record's content, where that is no image file of its own."""
+    load_mask: Callable[[Record], Content] | None = None
 
     @classmethod
     def of(cls, location: str, listed: Sequence[Record], **facts: Any) -> Self:
@@ -221,6 +231,8 @@ class Files(Indexed):
         return self.listed[index]
 
     def loaded(self, index: int, entry: Record) -> Record:
+        if self.load_mask and entry.mask is not None:
+            entry = replace(entry, mask=self.load_mask(entry))
         return replace(entry, content=self.load(entry)) if self.load else entry
 
     def identity(self) -> Iterator[object]:
@@ -229,7 +241,10 @@ class Files(Indexed):
         for record in self.listed:
             size = record.content.stat().st_size if isinstance(record.content, Path) and record.content.is_file() else 0
             yield record.key, record.label, record.labels, self.domain or record.domain, size
+            if record.group or record.value is not None:
+                yield record.group, record.value
 
 
 def _unlabelled(record: Record) -> Record:
-    return replace(record, label=None, labels=None if record.labels is None else (), difficult=())
+    labels = None if record.labels is None else ()
+    return replace(record, label=None, labels=labels, difficult=(), group=None, value=None, mask=None)

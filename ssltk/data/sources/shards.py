@@ -3,15 +3,16 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from ssltk.data import decoder
 from ssltk.data.records import Record
 from ssltk.data.sources import remote, tars
-from ssltk.data.sources.filenames import is_annotation, is_tar, suffix_of
+from ssltk.data.sources.filenames import is_annotation, is_mask, is_tar, suffix_of
+from ssltk.data.sources.labels import is_number
 from ssltk.data.sources.parts import Part, Records
 from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
@@ -19,13 +20,16 @@ from ssltk.errors import UserError
 Sample = dict[str, bytes]
 """The members that share a key, by name."""
 SIDECARS = ("cls", "json")
-_LABEL_KEY = re.compile(rb'"(labels?|domain)"\s*:')
+_LABEL_KEY = re.compile(rb'"(labels?|domain|group|value)"\s*:')
 _PEEK = 16
 _MOST_MEMBERS = 256
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shard(Part):
+    named: Mapping[str, str | int] = field(default_factory=dict)
+    """`data.columns`, which may name the JSON's group and value, and the member that is the mask."""
+
     def read(self, seed: int | None = None) -> Records:
         """In the order stored, which is the only one that a tar offers."""
         return self._records(with_images=True)
@@ -49,6 +53,7 @@ class Shard(Part):
         apart: dict[str, Sample] = {}
         with closing(self._samples(with_images)) as samples:
             start = list(islice(samples, _PEEK))
+            self._refuse_missing_fields([sample for _, sample in start])
             if self._may_lie_apart([sample for _, sample in start]):
                 apart = self._all_sidecars()
             for key, sample in chain(start, samples):
@@ -64,10 +69,9 @@ class Shard(Part):
                         f"in {self.name}, the label of {key} lies apart from its image. A shard keeps each sample's "
                         "files together: make it again with `tar --sort=name`."
                     )
-                if len(images) > 1:
-                    images = _without_annotations(images, left_out)
+                images, mask = self._without_annotations(images, left_out) if len(images) > 1 else (images, None)
                 members = apart[key] | sample if key in apart else sample
-                yield from (self._record(key, name, members, images) for name in images)
+                yield from (self._record(key, name, members, images, mask) for name in images)
         return left_out
 
     def _samples(self, with_images: bool) -> Generator[tuple[str, Sample], None, None]:
@@ -89,6 +93,26 @@ class Shard(Part):
         if sample:
             yield key, sample
 
+    def _refuse_missing_fields(self, start: list[Sample]) -> None:
+        notes = b"".join(content for sample in start for name, content in sample.items() if suffix_of(name) == "json")
+        for role in ("group", "value"):
+            name = self.named.get(role)
+            if name and not any(json.dumps(name, ensure_ascii=plain).encode() in notes for plain in (True, False)):
+                raise UserError(f"data.columns: the json of the first samples of {self.name} has no '{name}'.")
+
+    def _without_annotations(self, images: list[str], left_out: Counter[str]) -> tuple[list[str], str | None]:
+        """The images and their mask. Within one sample, "a.mask.png" belongs to whichever other image there is."""
+        kinds = {image: is_annotation(image, {key_of(image)}) for image in images}
+        masks = [image for image, kind in kinds.items() if kind and is_mask(kind)]
+        if (named := self.named.get("mask")) is not None:
+            masks = [image for image in images if f".{named}." in f"{image.removeprefix(key_of(image))}."]
+        kept = [image for image in images if not kinds[image] and image not in masks]
+        if not kept:
+            return images, None
+        mask = masks[0] if len(masks) == 1 else None
+        left_out.update(kinds[x] or f".{named}" for x in images if x != mask and x not in kept)
+        return kept, mask
+
     def _may_lie_apart(self, start: list[Sample]) -> bool:
         """A label without an image shows it. So may a tar that ends in labels, as one of `*.jpg *.cls` does."""
         if any(has_label(sample) for sample in start):
@@ -103,7 +127,7 @@ class Shard(Part):
                 found.setdefault(key, {}).update(sidecars)
         return found
 
-    def _record(self, key: str, name: str, members: Sample, images: list[str]) -> Record:
+    def _record(self, key: str, name: str, members: Sample, images: list[str], mask: str | None) -> Record:
         stem = name.rpartition(".")[0]
         cls, notes = (self._sidecar(kind, stem, key, members, images) for kind in SIDECARS)
         try:
@@ -113,6 +137,10 @@ class Shard(Part):
                 facts["label"] = cls.decode("utf-8-sig")
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.name}: the cls or json of {name} cannot be read: {error}.") from None
+        if "value" not in self.named and not is_number(facts.get("value")):
+            facts["value"] = None
+        facts |= {role: facts.get(self.named[role]) for role in ("group", "value") if role in self.named}
+        facts["mask"] = members[mask] if mask else None
         return columns.record_of(stem if len(images) == 1 else name, members[name], facts, self.name, facts.get("path"))
 
     def _sidecar(self, kind: str, stem: str, key: str, members: Sample, images: list[str]) -> bytes | None:
@@ -141,12 +169,3 @@ def has_label(sample: Sample) -> bool:
         suffix_of(name) == "cls" or (suffix_of(name) == "json" and _LABEL_KEY.search(content))
         for name, content in sample.items()
     )
-
-
-def _without_annotations(images: list[str], left_out: Counter[str]) -> list[str]:
-    """Within one sample, "a.mask.png" belongs to whichever other image there is."""
-    kinds = {image: is_annotation(image, {key_of(image)}) for image in images}
-    if all(kinds.values()):
-        return images
-    left_out.update(filter(None, kinds.values()))
-    return [image for image in images if not kinds[image]]

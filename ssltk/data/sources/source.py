@@ -20,6 +20,12 @@ from ssltk.data.sources.parts import Part, Records, Tally
 
 PEEK = 64
 _SIZES_ASKED = 32
+_HAS: dict[str, Callable[[Record], bool]] = {
+    "labelled": lambda record: bool(record.classes),
+    "masks": lambda record: record.mask is not None,
+    "values": lambda record: record.value is not None,
+}
+"""What each of the fields of `Counts` counts."""
 
 
 class Source:
@@ -104,14 +110,15 @@ class Source:
         """Every image or, of a larger set, a seeded random choice of `limit`, with as many labelled ones as fit."""
         if self.count_images() <= limit:
             return self.records()
-        if labelled_first and (self.counted or not all(record.classes for record in self.first)):
+        if labelled_first and (self.counted or not all(record.is_annotated for record in self.first)):
             counts = self.count()
-            if 0 < counts.labelled < counts.images:
-                return _with_unique_keys(self._labelled_sample(limit))
+            kind = next((kind for kind in _HAS if getattr(counts, kind)), "labelled")
+            if 0 < getattr(counts, kind) < counts.images:
+                return _with_unique_keys(self._labelled_sample(limit, kind))
         return _with_unique_keys(self._uniform_sample(limit))
 
     def without_labels(self, hide: Callable[[Record], bool]) -> "Source":
-        """The same images, with no label on those for which `hide` is true. It is asked only about labelled ones."""
+        """The same images, with no label of any kind on those for which `hide` is true. It sees only those with one."""
         source = Source(self.name, [replace(part, hide=hide, stored=None) for part in self.parts])
         source.with_all_labels = self
         if self.counted:
@@ -175,18 +182,18 @@ class Source:
                 with closing(part.select(wanted.__contains__)) as selected:
                     yield from (record for _, record in islice(selected, len(wanted)))
 
-    def _labelled_sample(self, limit: int) -> Iterator[Record]:
+    def _labelled_sample(self, limit: int, kind: str) -> Iterator[Record]:
         counts = [part.counts or Counts() for part in self.parts]
-        room = max(limit - self.count().labelled, 0)
-        with_label = _choose([each.labelled for each in counts], limit - room)
-        without = _choose([each.images - each.labelled for each in counts], room)
+        room = max(limit - getattr(self.count(), kind), 0)
+        with_label = _choose([getattr(each, kind) for each in counts], limit - room)
+        without = _choose([each.images - getattr(each, kind) for each in counts], room)
         for part, *wanted in zip(self.parts, without, with_label, strict=True):
             seen = [0, 0]
             for record in part.records() if any(wanted) else ():
-                kind = 1 if record.classes else 0
-                if seen[kind] in wanted[kind]:
+                side = int(_HAS[kind](record))
+                if seen[side] in wanted[side]:
                     yield record
-                seen[kind] += 1
+                seen[side] += 1
 
 
 def stored_in(parts: Iterable[Part], exact: bool) -> Counts:

@@ -1,19 +1,21 @@
 """Tell which of a table's columns, or of an archive's arrays, holds what."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ssltk.data.records import Content, Record, clean_name
-from ssltk.data.sources.labels import several
+from ssltk.data import decoder
+from ssltk.data.records import Content, Record, clean_name, opaque
+from ssltk.data.sources.labels import normalised, number_in, several
+from ssltk.data.sources.parts import Options
 from ssltk.errors import UserError, unknown
 
-ROLES = ("path", "label", "labels", "difficult", "domain", "split")
+ROLES = ("path", "label", "labels", "difficult", "domain", "split", "group", "value", "mask")
 USUAL_NAMES = {
     "path": (
         *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile", "imagefilename"),
         *("image", "img", "imagename", "imgname", "imageid", "imgid", "imageindex", "paths", "filenames", "files"),
-        *("images", "photo", "picture", "id", "idcode", "name"),
+        *("images", "photo", "picture", "key", "id", "idcode", "name"),
     ),
     "label": (
         *("label", "class", "classname", "labelname", "classlabel", "category", "categoryname", "target", "finelabel"),
@@ -23,6 +25,9 @@ USUAL_NAMES = {
     "difficult": ("difficult",),
     "domain": ("domain", "domainname", "domains"),
     "split": ("split", "subset", "set", "partition", "datasplit", "usage"),
+    "group": ("group",),
+    "value": ("value",),
+    "mask": ("mask", "maskpath", "maskfile", "maskfilename", "masks", "segmentation", "annotation"),
 }
 """For each role, the likeliest name first."""
 
@@ -37,22 +42,67 @@ def candidates(role: str, header: Sequence[str]) -> list[int]:
     return [names.index(name) for name in USUAL_NAMES[role] if name in names]
 
 
-def assign(where: str, header: Sequence[str], named: Mapping[str, str | int]) -> dict[str, int]:
+def assign(
+    where: str, header: Sequence[str], named: Mapping[str, str | int], holds_images: Callable[[int], bool]
+) -> dict[str, int]:
     """Each role's position: where `data.columns` puts it, or else by its usual names. An empty name means none."""
     for role in named:
         if role not in ROLES:
             raise UserError(f"data.columns: {unknown('role', role, ROLES)}")
     found = {role: position_of(where, header, name) for role, name in named.items() if name != ""}
     taken = set(found.values())
-    # A named label is the label, whatever a column called "labels" holds.
-    settled = {*named, "label", "labels"} if named.keys() & {"label", "labels"} else set(named)
+    if "mask" not in named:
+        maybe = [at for role in ("mask", "label", "labels") for at in candidates(role, header) if at not in taken]
+        if masks := list(filter(holds_images, maybe)):
+            found["mask"] = masks[0]
+            taken |= set(masks)
+    settled = {*named, "mask"}
+    if named.keys() & {"label", "labels"} or "value" in found:
+        settled |= {"label", "labels", "value"}  # What is named is the label, whatever the other columns are called.
     for role in ROLES:
         free = [position for position in candidates(role, header) if position not in taken]
+        if role == "value" and found.keys() & {"label", "labels"}:
+            continue
         if role in settled or not free:
             continue
         if [folded(name) for name in header].count(folded(header[free[0]])) > 1:
             raise UserError(f"{where} has two columns named '{header[free[0]].lower()}'. Keep one.")
         found[role] = free[0]
+    return found
+
+
+def refuse_rivals(
+    where: str,
+    header: Sequence[str],
+    found: Mapping[str, int],
+    others: Collection[int] = (),
+    alike: Callable[[int, int], bool] = lambda first, second: False,
+) -> None:
+    """A label that is guessed never displaces another column that could be one. `class_id` is no rival of `class`."""
+    label = found.get("label")
+    if label is None or folded(header[label]) == "label":
+        return
+    stems = [re.sub(r"(?<=.)(name|id|label)$", "", folded(name)) for name in header]
+    rivals = [at for at in dict.fromkeys([*candidates("label", header), *others]) if at not in found.values()]
+    if rivals := [header[at] for at in rivals if stems[at] != stems[label] and not alike(label, at)]:
+        raise UserError(
+            f"cannot tell which column of {where} is the label: it has {', '.join([header[label], *rivals])}. "
+            f'Name it, as in data.columns = {{label = "{header[label]}"}}, or set label = "" for none.'
+        )
+
+
+def roles_beside_images(
+    where: str, header: Sequence[str], images: Sequence[str], classes: Sequence[str], options: Options
+) -> dict[str, int]:
+    """For Parquet and datasets, given the columns that hold images and those that are Hugging Face's ClassLabel."""
+    named = {**options.columns, "path": _image_column(where, header, images, options.columns)}
+    found = assign(where, header, named, lambda at: header[at] in images)
+    if not named.keys() & {"label", "labels", "value"}:
+        free = [at for at in map(header.index, classes) if at not in found.values()]
+        if free and not found.keys() & {"label", "labels"}:
+            found["label"] = free[0]
+        if options.layout != "flat":
+            refuse_rivals(where, header, found, [at for at in free if folded(header[at]) != "coarselabel"])
     return found
 
 
@@ -83,10 +133,13 @@ def describe(header: Sequence[str], found: Mapping[str, int], used: Sequence[int
     return notes
 
 
-def image_column(where: str, header: Sequence[str], images: Sequence[str], named: Mapping[str, str | int]) -> int:
+def _image_column(where: str, header: Sequence[str], images: Sequence[str], named: Mapping[str, str | int]) -> int:
     """The position of the images, given the names of the columns that could hold them."""
     if "path" in named:
         return position_of(where, header, named["path"])
+    masks = {images[at] for role in ("mask", "label") for at in candidates(role, images)} | {named.get("mask")}
+    images = [name for name in images if name not in masks] or images
+    images = [name for name in images if name.lower() in decoder.SUFFIXES] or images
     usual = [images[position] for position in candidates("path", images)]
     if not usual and len(images) != 1:
         raise UserError(
@@ -122,6 +175,7 @@ def record_of(
         label, labels = None, label
     elif isinstance(labels, int | float):
         label, labels = labels if label is None else label, None
+    group = clean_name(cells.get("group"))
     return Record(
         key,
         content,
@@ -131,4 +185,7 @@ def record_of(
         difficult=several(cells.get("difficult")),
         path=clean_name(path),
         shard=shard,
+        group=opaque(group and normalised(group)),
+        value=number_in(cells.get("value"), f"{shard}: {key}" if shard else key),
+        mask=cells.get("mask"),
     )

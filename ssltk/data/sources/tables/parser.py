@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,6 +16,8 @@ from ssltk.errors import UserError
 
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN = 50
+_FORMULA_AS_TEXT = re.compile(r"^'(?=\s*[=+\-@])")
+"""The apostrophe that keeps a spreadsheet from running a cell, as in the tables that ssltk writes."""
 
 
 class NoHeader(UserError):
@@ -37,7 +40,7 @@ def read_rows(name: str, content: bytes, named: Mapping[str, str | int], is_imag
     if is_parquet(name):
         from ssltk.data.sources.parquet import rows_of
 
-        return _from_objects(name, list(enumerate(rows_of(name, content), 1)))
+        return from_objects(name, list(enumerate(rows_of(name, content), 1)))
     from ftfy import guess_bytes
 
     try:
@@ -50,7 +53,7 @@ def read_rows(name: str, content: bytes, named: Mapping[str, str | int], is_imag
     if not text.strip():
         raise NoHeader(f"{name} is empty.")
     if suffix_of(name) in ("jsonl", "ndjson"):
-        table = _from_objects(name, list(_json_lines(name, text)))
+        table = from_objects(name, list(_json_lines(name, text)))
     else:
         table = _from_delimited(name, text, named, is_image)
     if not encoding.startswith("utf"):
@@ -70,7 +73,7 @@ def _json_lines(name: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, row
 
 
-def _from_objects(name: str, rows: list[tuple[int, dict[str, Any]]]) -> Table:
+def from_objects(name: str, rows: list[tuple[int, dict[str, Any]]]) -> Table:
     header = list(dict.fromkeys(key for _, row in rows for key in row))
     return Table(name, header, [(line, [row.get(key) for key in header]) for line, row in rows])
 
@@ -81,7 +84,7 @@ def _from_delimited(name: str, text: str, named: Mapping[str, str | int], is_ima
     rows, repeated = [], header and [cell.lower() for cell in header]
     try:
         for row in islice(reader, skipped, None):
-            cells = _trimmed(row)
+            cells = [_FORMULA_AS_TEXT.sub("", cell) for cell in _trimmed(row)]
             if cells and [cell.lower() for cell in cells] != repeated:
                 rows.append((reader.line_num, cells))
     except csv.Error as error:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial
 
 from ssltk.data.records import Record, clean_name
 from ssltk.data.sources import splits
-from ssltk.data.sources.labels import normalised
+from ssltk.data.sources.labels import is_number, normalised
 from ssltk.data.sources.parts import Options
 from ssltk.data.sources.tables import columns
 from ssltk.data.sources.tables.image_paths import as_path
@@ -30,16 +31,24 @@ class Row:
     record: Record
     """Its key is the path as the table gives it."""
     split: str | None = None
+    mask: str | None = None
 
 
 def interpret(table: Table, options: Options, is_image: Callable[[str], object]) -> tuple[list[Row], list[str]]:
     """The rows, and notes on the columns."""
+    named = _named_columns(table, options)
+    listed = str(named.get("labels", "")).split("|")
+    classes = [columns.position_of(table.name, table.header, name) for name in listed] if listed[1:] else []
+    options = replace(options, columns=named | {"labels": "", "label": ""} if classes else named)
     found = _roles(table, options, is_image)
     table = _without_stray_rows(table, found["path"], is_image)
-    classes: list[int] = []
-    if not found.keys() & {"label", "labels"} and "label" not in options.columns:
-        classes = _class_columns(table, found)
-        if not classes and "domain" not in found:
+    if "value" in found and "value" not in named and not _is_numeric(table, found["value"]):
+        del found["value"]
+    if options.layout != "flat" and "label" not in named:
+        columns.refuse_rivals(table.name, table.header, found, alike=partial(_say_the_same, table))
+    if not found.keys() & {"label", "labels", "value"} and "label" not in options.columns:
+        classes = _class_columns(table, found, options)
+        if not classes and not found.keys() & {"domain", "mask"}:
             _take_the_only_label(table, found, options)
     marked = [[table.header[at] for at in classes if _flag(cells[at]) in _YES] for _, cells in table.rows]
     several = any(len(names) > 1 for names in marked)
@@ -59,9 +68,10 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
             )
         if classes:
             by_role["label"] = names if several else next(iter(names), None)
-        record = columns.record_of(as_path(by_role["path"]), b"", by_role)
+        mask = clean_name(by_role.pop("mask", None))
+        record = columns.record_of(as_path(by_role["path"]), b"", by_role, f"{table.name}, line {line}")
         split = splits.name_in(by_role["split"]) if "split" in by_role else None
-        rows.append(Row(line, record, split))
+        rows.append(Row(line, replace(record, shard=None), split, as_path(mask) if mask and normalised(mask) else None))
     if "labels" in found and "label" not in found:
         rows = _with_single_labels(rows)
     notes = [f"a column for each of {len(classes):,} classes"] if classes else []
@@ -75,8 +85,23 @@ def _with_single_labels(rows: list[Row]) -> list[Row]:
     return [replace(row, record=replace(row.record, label=next(iter(row.record.classes), None))) for row in rows]
 
 
+def _named_columns(table: Table, options: Options) -> dict[str, str | int]:
+    """A table that ssltk wrote has columns of its own, whatever those of the source that it is about are called."""
+    if table.header[:1] != ["key"]:
+        return dict(options.columns)
+    present = {"", *map(columns.folded, table.header)}
+    return {
+        role: name
+        for role, name in options.columns.items()
+        if role not in columns.ROLES or columns.folded(str(name).partition("|")[0]) in present or isinstance(name, int)
+    }
+
+
 def _roles(table: Table, options: Options, is_image: Callable[[str], object]) -> dict[str, int]:
-    found = columns.assign(table.name, table.header, {"path": "", **options.columns})
+    def names_images(at: int) -> bool:
+        return any(has_extension(str(cells[at])) for _, cells in table.rows)
+
+    found = columns.assign(table.name, table.header, {"path": "", **options.columns}, names_images)
     if "split" not in options.columns:
         usual = found.pop("split", None)
         if (split := _split_column(table, usual, found.values())) is not None:
@@ -136,7 +161,7 @@ def _without_stray_rows(table: Table, path: int, is_image: Callable[[str], objec
     return replace(table, rows=[row for row in table.rows if row[0] not in stray], notes=[*table.notes, note])
 
 
-def _class_columns(table: Table, found: dict[str, int]) -> list[int]:
+def _class_columns(table: Table, found: dict[str, int], options: Options) -> list[int]:
     """The columns of 0 and 1, if they are all that is left or if each row marks exactly one of them."""
     left = _unused(table, found)
     flags = [at for at in left if all(_flag(cells[at]) in _YES + _NO for _, cells in table.rows)]
@@ -144,6 +169,13 @@ def _class_columns(table: Table, found: dict[str, int]) -> list[int]:
     if len(flags) < 2:
         return []
     one_hot = all(sum(_flag(cells[at]) in _YES for at in flags) == 1 for _, cells in table.rows)
+    rivals = [at for at in left if at not in flags and 1 < _distinct(table, at) <= len(table.rows) / 2]
+    if one_hot and rivals and options.layout != "flat":
+        marked, other = "|".join(table.header[at] for at in flags), table.header[rivals[0]]
+        raise NoLabels(
+            f"cannot tell whether the label in {table.name} is {other}, or the columns of 0 and 1. "
+            f'Set data.columns to {{label = "{other}"}} or to {{labels = "{marked}"}}.'
+        )
     return flags if one_hot or flags == left else []
 
 
@@ -156,9 +188,8 @@ def _take_the_only_label(table: Table, found: dict[str, int], options: Options) 
         left = [at for at in left if not _numbers_the_rows(table, at)]
         if not left:
             return
-        words = [at for at in left if not _is_numeric(table, at)]
-        if len(left) == 1 or len(words) == 1:
-            found["label"] = (words or left)[0]
+        if len(left) == 1:
+            found["label"] = left[0]
             return
     names = [table.header[at] for at in left]
     guesses = [
@@ -191,7 +222,18 @@ def _numbers_the_rows(table: Table, position: int) -> bool:
 
 
 def _is_numeric(table: Table, position: int) -> bool:
-    return all(re.fullmatch(r"[-+\d.,eE]*", str(cells[position])) for _, cells in table.rows)
+    return all(is_number(_flag(cells[position]) or 0) for _, cells in table.rows)
+
+
+def _distinct(table: Table, *positions: int) -> int:
+    return len({tuple(str(cells[at]) for at in positions) for _, cells in table.rows})
+
+
+def _say_the_same(table: Table, first: int, second: int) -> bool:
+    """As a class's name and its number do. A column with one value throughout says nothing."""
+    return _distinct(table, second) == 1 or _distinct(table, first) == _distinct(table, second) == _distinct(
+        table, first, second
+    )
 
 
 def _flag(cell: object) -> str | None:

@@ -2,10 +2,11 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 from ssltk.data.records import Record
@@ -14,7 +15,7 @@ from ssltk.data.sources.filenames import suffix_of
 from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Files, Options
 from ssltk.data.sources.tables import image_paths
-from ssltk.data.sources.tables.parser import NoHeader, read_rows
+from ssltk.data.sources.tables.parser import NoHeader, Table, from_objects, read_rows
 from ssltk.data.sources.tables.roles import NoLabels, Row, interpret
 from ssltk.errors import UserError
 
@@ -33,10 +34,29 @@ class Labelled:
 
     @property
     def has_labels(self) -> bool:
-        return any(row.classes or row.domain for row in self.rows.values())
+        return any(row.classes for row in self.rows.values())
+
+    @property
+    def is_used(self) -> bool:
+        return any(row.is_annotated or row.domain or row.group for row in self.rows.values())
 
 
 def open_table(file: Path, options: Options) -> Files:
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}.") from None
+    return _open(file, partial(read_rows, str(file), content, options.columns), options)
+
+
+def open_frame(rows: list[dict[str, Any]], options: Options) -> Files:
+    """As a table in the working folder."""
+    if not rows:
+        raise UserError("the DataFrame has no rows.")
+    return _open(Path("DataFrame"), lambda is_image: from_objects("DataFrame", list(enumerate(rows, 1))), options)
+
+
+def _open(file: Path, read: Callable[[Callable[[str], bool]], Table], options: Options) -> Files:
     """Paths start at `data.root` or else at the table, or in the folder beside it that has the images."""
     disk = image_paths.Disk(Path(options.root) if options.root else file.parent)
     if not os.path.isdir(disk.root):
@@ -45,10 +65,7 @@ def open_table(file: Path, options: Options) -> Files:
     def is_image(cell: str) -> bool:
         return bool(cell) and bool(disk.find(image_paths.as_path(cell)) or disk.search(image_paths.as_path(cell)))
 
-    try:
-        table = read_rows(str(file), file.read_bytes(), options.columns, is_image)
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror}.") from None
+    table = read(is_image)
     rows, notes = interpret(table, options, is_image)
     chosen = _choose_split(table.name, rows, options)
     if not chosen:
@@ -58,13 +75,15 @@ def open_table(file: Path, options: Options) -> Files:
     matches, folders = image_paths.locate(file, disk, paths, [row.split or "" for row in taken])
     if folders:
         notes.append(f"images from {', '.join(str(disk.root / name) for name in folders[:2])}" + _more(folders, 2))
+    masks = _masks(file, disk, taken, {path for found in matches for path in found})
     real_folder = cache(lambda folder: os.path.realpath(disk.root / folder))
     home = real_folder("")
     placed = []
     for row, path in zip(taken, _one_each(table.name, taken, matches, disk.root), strict=True):
         real = os.path.join(real_folder(posixpath.dirname(path)), posixpath.basename(path))
         key = Path(os.path.relpath(real, home)).as_posix() if os.path.isabs(path) else path
-        placed.append((real, replace(row, record=replace(row.record, key=key, content=disk.root / path))))
+        record = replace(row.record, key=key, content=disk.root / path, mask=masks.get(row.line))
+        placed.append((real, replace(row, record=record)))
     records = list(_without_repeats(table.name, placed).values())
     _refuse_two_spellings(table.name, records)
     of_arrays = any(suffix_of(str(record.content)) == "npy" for record in records)
@@ -86,6 +105,10 @@ def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str]
         if not any(matches):
             continue
         placed = list(zip(_one_each(name, rows, matches, Path(where, folder)), rows, strict=True))
+        with_masks = [replace(row, record=Record(row.mask, b"")) for row in rows if row.mask]
+        found = _one_each(name, with_masks, [find(row.record.key) for row in with_masks], Path(where, folder))
+        masks = {row.line: Path(mask) for row, mask in zip(with_masks, found, strict=True)}
+        placed = [(image, replace(row, record=replace(row.record, mask=masks.get(row.line)))) for image, row in placed]
         if chosen := _choose_split(name, rows, options):
             labelled.chosen = chosen
             labelled.in_other_splits |= {image for image, row in placed if row.split not in chosen.taken}
@@ -94,6 +117,14 @@ def read_metadata(where: str, tables: Mapping[str, bytes], images: Iterable[str]
         labelled.notes += [f"labels from {posixpath.basename(path)}", *notes]
     _refuse_two_spellings(where, list(labelled.rows.values()))
     return labelled
+
+
+def _masks(file: Path, disk: image_paths.Disk, rows: Sequence[Row], images: set[str]) -> dict[int, Path]:
+    """By line. They are looked for as the images are."""
+    rows = [replace(row, record=Record(row.mask, b"")) for row in rows if row.mask]
+    matches, _ = image_paths.locate(file, disk, [row.record.key for row in rows], [row.split or "" for row in rows])
+    paths = _one_each(str(file), rows, [[x for x in found if x not in images] for found in matches], disk.root)
+    return {row.line: disk.root / path for row, path in zip(rows, paths, strict=True)}
 
 
 def _find_from(folder: str, names: image_paths.Names, cell: str) -> list[str]:
@@ -124,7 +155,7 @@ def _without_repeats(name: str, placed: Iterable[tuple[str, Row]]) -> dict[str, 
 
     def meaning(record: Record) -> list[object]:
         names = (record.label, record.domain, *(record.labels or ()), "", *record.difficult)
-        return [name and normalised(name) for name in names]
+        return [*(name and normalised(name) for name in names), record.group, record.value, record.mask]
 
     firsts: dict[str, Row] = {}
     for file, row in placed:
