@@ -84,9 +84,9 @@ def refuse_rivals(
         return
     stems = [re.sub(r"(?<=.)(name|id|label)$", "", folded(name)) for name in header]
     rivals = [at for at in dict.fromkeys([*candidates("label", header), *others]) if at not in found.values()]
-    if rivals := [header[at] for at in rivals if stems[at] != stems[label] and not alike(label, at)]:
+    if names := [header[at] for at in rivals if stems[at] != stems[label] and not alike(label, at)]:
         raise UserError(
-            f"cannot tell which column of {where} is the label: it has {', '.join([header[label], *rivals])}. "
+            f"cannot tell which column of {where} is the label: it has {', '.join([header[label], *names])}. "
             f'Name it, as in data.columns = {{label = "{header[label]}"}}, or set label = "" for none.'
         )
 
