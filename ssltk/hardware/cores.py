@@ -90,9 +90,7 @@ class _Sharing:
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
             if not self.said:
-                console.say(
-                    "note", f"other programs are busy, so {threads} of {self.most} cores are used while they are"
-                )
+                console.say("note", f"other programs are busy, so for now this uses {threads} of {self.most} cores")
             self.said = True
 
 

@@ -70,8 +70,9 @@ def announce(method: Method, share: float, size: int, images: int) -> None:
 
 
 def free_memory(device: torch.device) -> None:
-    """A traceback's frames hold their tensors in a cycle."""
+    """A traceback's frames hold their tensors in a cycle, and autograd a failed pass's queue until the next one."""
     if device.type == "cuda":
+        torch.ones((), requires_grad=True).clone().backward()
         gc.collect()
         torch.cuda.empty_cache()
 

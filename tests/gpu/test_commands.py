@@ -15,6 +15,7 @@ EVALUATORS = [x.name for x in Registry().entries if x.kind == "evaluator" and no
 # Each takes a finished run and the folder with train/ and val/, and gives numbers. A new command adds a line.
 COMMANDS = {
     "embed": lambda run, images: ssltk.embed(run, images / "val").features,
+    "load": lambda run, images: ssltk.load(run).patches(images / "val").features,
     "neighbours": lambda run, images: [x.cosine for x in ssltk.neighbours(run, images / "val", [query(images)])[0]],
     "predict": lambda run, images: ssltk.predict(run, images / "train", images / "val").confidences,
     "export": lambda run, images: run_onnx(ssltk.export(run, "model.onnx")),

@@ -65,3 +65,18 @@ def test_a_run_resumes_with_another_micro_batch_and_with_checkpointing(train, mo
         train(*VIT, "train.checkpoint_every=2")
     train(*VIT, "train.micro_batch=3", "encoder.checkpointing=true")
     assert losses(metrics_of("run")) == pytest.approx(losses(metrics_of("unbroken")), rel=1e-4)
+
+
+def test_a_backward_pass_that_runs_out_of_memory_leaves_nothing_for_the_next_attempt(card):
+    def fail():
+        weight = torch.ones(1000, device="cuda", requires_grad=True)
+        waiting, failing = weight.exp(), weight.exp()
+        failing.register_hook(lambda _: torch.empty(2000, device="cuda"))
+        loss = (waiting + failing).sum()
+        card.memory = card.used + 1000
+        loss.backward()
+
+    with pytest.raises(torch.OutOfMemoryError):
+        fail()
+    memory.free_memory(CUDA)
+    assert card.used == 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ssltk.testing.gpu.card import CPU, CUDA, Card, Generator, HostGenerator, tensors_in
+from ssltk.testing.gpu.card import CPU, Card, Generator, HostGenerator, tensors_in
 from ssltk.testing.gpu.graphs import written_by
 from ssltk.training.waits import DEPENDS_ON_VALUES
 
@@ -30,7 +30,8 @@ class Kernels(TorchDispatchMode):
         tensors = tensors_in(*args, *kwargs.values())
         host = [tensor for tensor in tensors if not card.holds(tensor)]
         computes_there = len(host) < len(tensors)
-        there = computes_there or kwargs.get("device") == CUDA or (self.creating and not tensors)
+        asked_for = getattr(kwargs.get("device"), "type", None) == "cuda"  # As in a backward pass, which Calls misses.
+        there = computes_there or asked_for or (self.creating and not tensors)
         for generator in (x for x in (*args, *kwargs.values()) if isinstance(x, HostGenerator)):
             if Generator.is_the_cards(generator) != there:
                 raise RuntimeError(f"Expected a '{'cuda' if there else 'cpu'}' device type for generator ({name})")
@@ -38,7 +39,7 @@ class Kernels(TorchDispatchMode):
             return operation(*args, **kwargs)
         if os.getpid() != card.process:
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
-        if kwargs.get("device") == CUDA:
+        if asked_for:
             kwargs["device"] = CPU
         if name == "copy_" and host:
             card.transfer(args[1], upload=card.holds(args[0]), non_blocking=len(args) > 2 and args[2])
