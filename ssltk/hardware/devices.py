@@ -1,11 +1,16 @@
 """Choosing a device, and what code may do with a tensor, which depends on where it is."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ssltk.errors import OptionError
+
+Result = TypeVar("Result")
 
 
 def choose_device(asked: str = "auto") -> torch.device:
@@ -29,6 +34,15 @@ def may_read(tensor: Tensor) -> bool:
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting, where that is safe: Apple's GPUs may read the source after it has been freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def within_memory(work: Callable[[int], Result], size: int) -> tuple[Result, int]:
+    """`work(size)`, with the size halved for as long as the device's memory runs out. Also gives the size that did."""
+    while size > 1:
+        with suppress(torch.OutOfMemoryError):
+            return work(size), size
+        size //= 2
+    return work(1), 1
 
 
 def to_channels_last(model: nn.Module) -> None:

@@ -14,7 +14,7 @@ from ssltk.contracts.batch import to_floats
 from ssltk.contracts.context import no_such_layer
 from ssltk.errors import UserError
 from ssltk.hardware.cores import share_cores
-from ssltk.hardware.devices import moved
+from ssltk.hardware.devices import moved, within_memory
 from ssltk.inference.framing import Framed
 from ssltk.inference.model import Model
 
@@ -119,15 +119,16 @@ def _tapped(model: Model, taps: list[Tap], pixels: Tensor, exactly: bool) -> lis
         layers = model(part, exactly)
         return [tap.vectors(layers, part.shape[-2:]) for tap in taps]
 
-    while True:
-        try:
-            return [torch.cat(parts) for parts in zip(*map(of_part, pixels.split(model.batch_size)), strict=True)]
-        except torch.OutOfMemoryError:
-            model.batch_size = min(model.batch_size, len(pixels)) // 2
-            if not model.batch_size:
-                size = " x ".join(map(str, pixels.shape[-2:]))
-                fix = 'Choose a smaller model or views.size, or set train.device="cpu".'
-                raise UserError(f"one image of {size} px does not fit in the device's memory. {fix}") from None
+    def in_parts(size: int) -> list[Tensor]:
+        return [torch.cat(parts) for parts in zip(*map(of_part, pixels.split(size)), strict=True)]
+
+    try:
+        vectors, model.batch_size = within_memory(in_parts, model.batch_size)
+    except torch.OutOfMemoryError:
+        size = " x ".join(map(str, pixels.shape[-2:]))
+        fix = 'Choose a smaller model or views.size, or set train.device="cpu".'
+        raise UserError(f"one image of {size} px does not fit in the device's memory. {fix}") from None
+    return vectors
 
 
 def _batches(images: Iterable[Framed], models: list[Model]) -> Iterator[list[Framed]]:

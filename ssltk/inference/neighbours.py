@@ -1,14 +1,18 @@
 """Which images are near each other: search by cosine, and the one meaning of a copy."""
 
+import math
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssltk.hardware.devices import within_memory
 from ssltk.hardware.precision import without_tf32
 from ssltk.inference.features import FeatureTable
 
-QUERIES_AT_ONCE, ROWS_AT_ONCE, TIMES_ON_A_GPU = 1024, 4096, 4
+ROWS_AT_ONCE, ROWS_FOR_EACH_QUERY, TIMES_ON_A_GPU = 4096, 4, 4
 CELL, CELLS_SEARCHED, MOST_IN_A_CELL = 512, 8, 4096
 
 
@@ -20,13 +24,18 @@ def cosines(bank: Tensor, queries: Tensor) -> Tensor:
 
 def nearest(bank: Tensor, queries: Tensor, k: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
     """The cosines and rows of each query's k nearest, the nearest first. `device` holds a block of each at a time."""
-    device, found = device or queries.device, []
-    scale = 1 if device.type == "cpu" else TIMES_ON_A_GPU
-    for some in queries.split(scale * QUERIES_AT_ONCE):
+    device = device or queries.device
+    most = ROWS_AT_ONCE * (1 if device.type == "cpu" else TIMES_ON_A_GPU)
+    return within_memory(partial(_nearest, bank, queries, k, device), most)[0]
+
+
+def _nearest(bank: Tensor, queries: Tensor, k: int, device: torch.device, at_once: int) -> tuple[Tensor, Tensor]:
+    found = []
+    for some in queries.split(math.ceil(at_once / ROWS_FOR_EACH_QUERY)):
         some = some.to(device)
         values, rows = some.new_empty(len(some), 0), some.new_empty(len(some), 0, dtype=torch.long)
-        for start in range(0, len(bank), scale * ROWS_AT_ONCE):
-            part = bank[start : start + scale * ROWS_AT_ONCE].to(device)
+        for start in range(0, len(bank), at_once):
+            part = bank[start : start + at_once].to(device)
             best = cosines(part, some).topk(min(k, len(part)))
             values, rows = torch.cat([values, best.values], dim=1), torch.cat([rows, best.indices + start], dim=1)
             values, kept = values.topk(min(k, values.shape[1]))

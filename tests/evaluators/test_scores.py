@@ -54,7 +54,6 @@ def standardised(train=TRAIN, val=VAL):
 
 def test_knn_equals_scikit_learns_however_the_bank_is_cut(monkeypatch):
     monkeypatch.setattr(neighbours, "ROWS_AT_ONCE", 299)
-    monkeypatch.setattr(neighbours, "QUERIES_AT_ONCE", 300)
     theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.1))
     right = theirs.fit(TRAIN.vectors, TRAIN.labels).predict(VAL.vectors) == VAL.labels.numpy()
     scores = knn.Knn(Context()).score(TRAIN, VAL)

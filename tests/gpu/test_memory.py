@@ -8,6 +8,7 @@ import torch
 from collection import metrics_of
 
 from ssltk import UserError
+from ssltk.inference.neighbours import nearest
 from ssltk.testing import stand_in_gpu
 from ssltk.testing.gpu.card import CUDA
 from ssltk.testing.trial import IMAGES, TinyEncoder, Trial, advance, registry_with
@@ -80,3 +81,10 @@ def test_a_backward_pass_that_runs_out_of_memory_leaves_nothing_for_the_next_att
         fail()
     memory.free_memory(CUDA)
     assert card.used == 0
+
+
+def test_a_search_takes_smaller_blocks_on_a_small_card():
+    bank, queries = torch.randn(2000, 8), torch.randn(300, 8)
+    expected = torch.nn.functional.cosine_similarity(queries[:, None], bank, dim=2).topk(3).indices
+    with stand_in_gpu(memory=1e6) as card:  # All the cosines are 2.4 MB.
+        assert nearest(bank, queries, 3, CUDA)[1].equal(expected) and card.peak > 1e5
