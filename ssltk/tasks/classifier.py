@@ -52,6 +52,17 @@ class Fitted:
 Fit = Callable[[Tensor, Tensor, int], Classifier]
 
 
+def fit_classifier(
+    features: Tensor, labels: Tensor, classes: int, unlabelled: Tensor | None = None, groups: Tensor | None = None
+) -> nn.Module:
+    """The classifier that `predict` ships: a module from features [images, dim] to logits [images, classes].
+
+    All are on the CPU. `labels` are indices. `unlabelled` [images, dim] are other images that it may learn from, and
+    `groups` give each labelled image a number that its near-duplicates share.
+    """
+    return fit_calibrated(features, labels, classes, groups).classifier
+
+
 def fit_calibrated(
     features: Tensor, labels: Tensor, classes: int, originals: Tensor | None = None, unseen: Tensor | None = None
 ) -> Fitted:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,14 +14,16 @@ from ssltk.evaluation.results import announce
 from ssltk.recipe.reader import shown
 from ssltk.runs import RunFolder
 from ssltk.training.objective import Weighted
-from ssltk.training.run import Run
 from ssltk.views.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from ssltk.training.run import Run
 
 PACKAGES = ("ssltk", "torch", "torchvision", "timm", "accelerate", "webdataset", "pillow")
 Lines = list[dict[str, float]]
 
 
-def describe(run: Run) -> None:
+def describe(run: "Run") -> None:
     console.say("train", f"{run.source}; {'cached' if isinstance(run.feed, CachedFeed) else 'streamed'}")
     run.scorer.describe()
     console.say("images", f"{run.bands}, on a canvas of {run.canvas} px")
@@ -41,7 +43,7 @@ def describe(run: Run) -> None:
     console.say("plan", f"{run.trainer.steps:,} steps of {run.batch_size} images at {size}, into {run.folder}")
 
 
-def _setup(run: Run) -> Iterator[str]:
+def _setup(run: "Run") -> Iterator[str]:
     yield torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else run.device.type
     yield run.precision
     threads = torch.get_num_threads()
@@ -54,7 +56,7 @@ def _setup(run: Run) -> Iterator[str]:
         yield "replayed"
 
 
-def facts(run: Run, metrics: Lines, training_seconds: float) -> dict[str, Any]:
+def facts(run: "Run", metrics: Lines) -> dict[str, Any]:
     bounds = {}
     for term in run.objective.terms:
         logs = _final_logs(term, metrics)
@@ -69,8 +71,8 @@ def facts(run: Run, metrics: Lines, training_seconds: float) -> dict[str, Any]:
         "images": str(run.bands),
         "canvas": run.canvas,
         "precision": run.precision,
-        "training_seconds": training_seconds,
-        "evaluation_seconds": run.seconds() - training_seconds,
+        "training_seconds": run.training_seconds,
+        "evaluation_seconds": run.seconds() - run.training_seconds,
         "skipped_images": len(run.skipped.reasons),
         "bounds": bounds,
         "profile": run.trainer.stopwatch.shares() if run.trainer.stopwatch else {},
@@ -80,7 +82,7 @@ def facts(run: Run, metrics: Lines, training_seconds: float) -> dict[str, Any]:
     }
 
 
-def reviews(run: Run, metrics: Lines, results: dict[str, Any]) -> list[str]:
+def reviews(run: "Run", metrics: Lines, results: dict[str, Any]) -> list[str]:
     """The notes on changes in mid-run, and those that the terms make on themselves."""
     notes = list(run.folder.read_provenance()["changes"])
     for term in run.objective.terms:
