@@ -23,7 +23,7 @@ class Scored:
 
     count: int
     identity: str | None
-    """Format 1 has none."""
+    """Of those that it was given. Each encoder may find a few other near-duplicates among them. Format 1 has none."""
 
     @classmethod
     def of(cls, results: dict[str, Any]) -> "Scored":
@@ -106,7 +106,9 @@ def _grouped(folders: list[RunFolder]) -> list[Group]:
     for folder in folders:
         results = folder.read_results()
         options, scored = _options(folder, results), Scored.of(results)
-        groups.setdefault((*sorted(options.items()), scored), Group(options, scored)).add(folder, results)
+        groups.setdefault((*sorted(options.items()), scored.identity or scored.count), Group(options, scored)).add(
+            folder, results
+        )
     return list(groups.values())
 
 
@@ -139,7 +141,8 @@ def _figures(results: dict[str, Any]) -> Iterator[tuple[str, str, float | None]]
 def _notes(groups: list[Group]) -> Iterator[str]:
     scored = [group for group in groups if group.scored.count]
     identities = {group.scored.identity for group in scored} - {None}
-    if len({group.scored.count for group in scored}) > 1 or len(identities) > 1:
+    known = all(group.scored.identity for group in scored)
+    if len(identities) > 1 or (not known and len({group.scored.count for group in scored}) > 1):
         counts = ", ".join(f"{group.name} on {group.scored.count:,}" for group in scored)
         yield (
             f"these runs were scored on different images ({counts}), so their scores cannot be compared. "

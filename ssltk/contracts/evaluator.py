@@ -31,6 +31,8 @@ class Features:
     """[images, classes], int8: 1 present, 0 absent, -1 to be ignored. Only for data with several labels an image."""
     augmented: Tensor | None = None
     """[images, copies, dim]: the vectors of randomly cropped and flipped copies, if the evaluator asked for them."""
+    groups: Tensor | None = None
+    """[images]: a number that near-duplicates share, and images with one `data.columns.group`."""
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -43,10 +45,12 @@ class Features:
         return replace(self, **changes)
 
     def split(self, share: float = 0.1) -> tuple["Features", "Features"]:
-        """A seeded split into the rest and `share` of the images."""
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
-        held = max(1, round(share * len(self)))
-        return self.take(order[held:].sort().values), self.take(order[:held].sort().values)
+        """A seeded split into the rest and `share` of the groups, or of the images if they are all one group."""
+        _, groups = (torch.zeros(0) if self.groups is None else self.groups).unique(return_inverse=True)
+        groups = groups if groups.any() else torch.arange(len(self))
+        order = torch.randperm(int(groups.max()) + 1, generator=torch.Generator().manual_seed(0))
+        held = torch.isin(groups, order[: max(1, round(share * len(order)))])
+        return self.take(~held), self.take(held)
 
     def domain_masks(self) -> dict[str, Tensor]:
         """Each domain that has images here, with a mask of them."""

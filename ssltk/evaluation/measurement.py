@@ -51,23 +51,29 @@ class Measurement:
         """How many images the headline rests on."""
         return len(self.images) if self.per_image is None else int(self.per_image.isfinite().sum())
 
+    @property
+    def groups(self) -> Tensor:
+        """Of the scored images. An interval counts these, since the images of one are right or wrong together."""
+        return _numbered(self.images)
+
     def features(self, fold: Fold) -> tuple[Features, Features]:
         view, evaluator = partial(self.splits.view, self.sets), self.evaluator
         return view(fold.train, evaluator.train_copies), view(fold.val, evaluator.val_copies)
 
     @cached_property
     def by_block(self) -> Tensor:
-        """What each of ten blocks of images adds to the headline: the jackknife's pseudo-values.
+        """What each of ten blocks of groups adds to the headline: the jackknife's pseudo-values.
 
         For a headline that is a mean over images, these are the blocks' own means.
         """
         blocks, values = math.ceil(BLOCKS / len(self.folds)), []
         for fold, part in zip(self.folds, self._parts, strict=True):
             train, val = self.features(fold)
-            order = torch.randperm(len(val), generator=torch.Generator().manual_seed(0))
+            groups = _numbered(val)
+            order = torch.randperm(int(groups.max()) + 1, generator=torch.Generator().manual_seed(0))
             whole = self._headline_of(part)
-            for block in range(min(blocks, len(val))):
-                rest = val.take(order % blocks != block)
+            for block in range(min(blocks, len(order))):
+                rest = val.take(order[groups] % blocks != block)
                 without = self._headline_of(plain(self.evaluator.score(train, rest))) if len(rest) else 0.0
                 values.append((len(val) * whole - len(rest) * without) / (len(val) - len(rest)))
         return torch.tensor(values, dtype=torch.float64)
@@ -112,6 +118,11 @@ def scores_of(evaluator: Evaluator, train: Features, val: Features) -> Scores:
         parts = {name: evaluator.score(train, val.take(mask)) for name, mask in val.domain_masks().items()}
         scores = {**scores, "domains": {name: numbers_of(plain(part)) for name, part in parts.items()}}
     return plain(scores)
+
+
+def _numbered(images: Features) -> Tensor:
+    assert images.groups is not None
+    return images.groups.unique(return_inverse=True)[1]
 
 
 def _weighted_means(parts: Iterable[tuple[Scores, int]]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from ssltk.evaluation.splits import Splits
 from ssltk.evaluators.knn import Knn
 from ssltk.inference.features import FeatureTable
 from ssltk.inference.forward import Tap, forward
-from ssltk.inference.framing import Framed
+from ssltk.inference.framing import Framed, as_thumbnails
 from ssltk.inference.model import Model
 from ssltk.layers import spread
 
@@ -35,6 +35,7 @@ class Monitor:
         self.model_now, self.skipped, self.trained_labels = model_now, skipped, trained_labels
         self.samples = list(zip(sets, (BANK, QUERIES) if len(sets) > 1 else (BANK + QUERIES,), strict=True))
         self.decoded: list[tuple[list[Framed], FeatureTable]] = []
+        self.splits: Splits | None = None
 
     def __call__(self) -> dict[str, float]:
         model = self.model_now()
@@ -45,7 +46,7 @@ class Monitor:
             for images, table in self.decoded
         ]
         values = {"monitor/spread": spread(tables[0].vectors).item()}
-        splits = Splits.of(tables, self.trained_labels())
+        splits = self.splits = self.splits or Splits.of(tables, self.trained_labels(), device=model.device)
         if folds := splits.folds("labels"):
             values["monitor/knn"] = Measurement(Knn(Context(device=model.device)), splits, tables, folds).headline
         return values
@@ -57,4 +58,7 @@ class Monitor:
             files.append(image.record.digest())
             images.append(image._replace(record=image.record.without_content()))
         records, pixels = [image.record for image in images], as_digests(image.digest for image in images)
-        return images, FeatureTable(records, torch.empty(len(images), 0), as_digests(files), pixels)
+        thumbnails = as_thumbnails(bytearray().join(image.thumbnail for image in images))
+        return images, FeatureTable(
+            records, torch.empty(len(images), 0), as_digests(files), pixels, thumbnails=thumbnails
+        )

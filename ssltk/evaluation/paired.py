@@ -26,7 +26,7 @@ def compare(ours: Measurement, theirs: Measurement) -> Comparison:
     widening = CROSS_VALIDATED_WIDTH if len(ours.folds) > 1 else 1.0
     interval: Interval | None
     if ours.per_image is not None and theirs.per_image is not None:
-        interval = mean_interval(ours.per_image, theirs.per_image, widening)
+        interval = mean_interval(ours.per_image, theirs.per_image, widening, ours.groups)
     else:
         interval = sign_flip_interval(ours.by_block - theirs.by_block, widening)
     outcome = "unclear"
@@ -35,16 +35,19 @@ def compare(ours: Measurement, theirs: Measurement) -> Comparison:
     return Comparison(ours.headline - theirs.headline, interval, outcome)
 
 
-def mean_interval(ours: Tensor, theirs: Tensor, widening: float = 1.0) -> Interval:
-    """Of the mean difference, with one made-up image for each side, so that a few images prove nothing.
+def mean_interval(ours: Tensor, theirs: Tensor, widening: float = 1.0, groups: Tensor | None = None) -> Interval:
+    """Of the mean difference, with one made-up group for each side, so that a few groups prove nothing.
 
-    For right and wrong answers this is Bonett and Price's (2012) interval for paired proportions.
+    For the right and wrong answers of single images this is Bonett and Price's (2012) interval for paired proportions.
     """
-    differences = ours - theirs
+    scored = (ours - theirs).isfinite()
+    groups = (torch.arange(len(ours)) if groups is None else groups)[scored].unique(return_inverse=True)[1]
+    sizes, sums = groups.bincount().double(), groups.bincount((ours - theirs)[scored]).double()
     largest = torch.cat([ours, theirs]).nan_to_num().abs().max().item() or 1.0
-    padded = torch.cat([differences[differences.isfinite()], differences.new_tensor([largest, -largest])])
-    variance, mean = (value.item() for value in torch.var_mean(padded, correction=0))
-    margin = widening * Z * math.sqrt(variance / len(padded))
+    made_up = sizes.new_full([2], sizes.mean().item() if len(sizes) else 1)
+    sizes, sums = torch.cat([sizes, made_up]), torch.cat([sums, made_up * made_up.new_tensor([largest, -largest])])
+    mean = (sums.sum() / sizes.sum()).item()
+    margin = widening * Z * ((sums - mean * sizes).norm() / sizes.sum()).item()
     return max(mean - margin, -largest), min(mean + margin, largest)
 
 

@@ -161,7 +161,8 @@ class Scorer:
         models = {TRAINED: self._ready(encoder)} | ({START: self._ready(start)} if start else {})
         models |= {name: self._ready(*baseline) for name, baseline in self.baselines.items()}
         raw = self._read(models)
-        splits = Splits.of(raw[OWN], self._unscorable)
+        others = [raw[name, Tap()] for name in models if name != TRAINED]
+        splits = Splits.of(raw[OWN], self._unscorable, others, self.context.device)
         findings = self.evaluators.run(splits, raw, self._aligned(raw))
 
         vectors, precision = {name: raw[name, Tap()][0].vectors for name in models}, models[TRAINED].precision

@@ -1,4 +1,4 @@
-"""Divide the images into those that an evaluator fits on and those that it scores, with none on both sides."""
+"""Divide the images into those that an evaluator fits on and those that it scores, with no group on both sides."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from ssltk.contracts.evaluator import Features
 from ssltk.data.canvas import indices
 from ssltk.data.records import Counts, Record, in_order
 from ssltk.inference.features import FeatureTable
+from ssltk.inference.groups import deal, groups
 from ssltk.inference.neighbours import among, originals
 
 FOLDS, MOST_TO_CROSS_VALIDATE = 5, 5000
@@ -26,28 +27,56 @@ class Fold(NamedTuple):
 
 
 class Splits:
-    """Copies share their `firsts`, an encoder knows the labels of the `trained`, and `val` begins at `boundary`."""
+    """Copies share their `firsts`, an encoder knows the labels of the `trained`, and `val` begins at `boundary`.
 
-    def __init__(self, records: Sequence[Record], firsts: np.ndarray, trained: np.ndarray, boundary: int) -> None:
+    Images that must stay on one side share their `groups`, which are by default the copies.
+    """
+
+    def __init__(
+        self,
+        records: Sequence[Record],
+        firsts: np.ndarray,
+        trained: np.ndarray,
+        boundary: int,
+        groups: np.ndarray | None = None,
+    ) -> None:
+        self.groups = firsts if groups is None else groups
         counts = Counts.of(records)
         classes = in_order(counts.classes.keys() | {name for record in records for name in record.difficult})
         several = any(record.labels is not None for record in records)
         self.images = describe(records, classes, in_order(counts.domains), several)
+        self.images = replace(self.images, groups=torch.from_numpy(self.groups))
         self.boundary, self.in_val = boundary, torch.arange(len(records)) >= boundary
         self.keys = [record.key for record in records]
         self.labelled = self.having("label_sets" if several else "labels")
-        self.trained = torch.from_numpy(trained)
+        self.trained = torch.from_numpy(np.isin(self.groups, self.groups[trained]))
         self.notes: list[str] = []
         self.kept = self._first_of_each(firsts)
-        self._part_the_sets(firsts)
+        self._part_the_sets(firsts, "are in both the training set and val")
+        self.offered = self.kept & torch.from_numpy(~trained)
+        """The images that could be scored but for their groups, which depend on the encoders."""
+        self._part_the_sets(self.groups, "of val have a near-duplicate or their group in the training set")
         if count := int((self.kept & self.in_val & self.labelled & self.trained).sum()):
             self.notes.append(f"{count:,} images of val are left out: an encoder here trained on their labels")
 
     @classmethod
-    def of(cls, sets: Sequence[FeatureTable], trained_labels: np.ndarray) -> "Splits":
-        """`sets` are the fitting set's table and perhaps `val`'s, and `trained_labels` are digests."""
+    def of(
+        cls,
+        sets: Sequence[FeatureTable],
+        trained_labels: np.ndarray,
+        also: Sequence[Sequence[FeatureTable]] = (),
+        device: torch.device | None = None,
+    ) -> "Splits":
+        """`sets` are the fitting set's table and perhaps `val`'s, and `also` other encoders' tables of them.
+
+        `trained_labels` are digests.
+        """
         records = [record for table in sets for record in table.records]
-        return cls(records, originals(*sets), among(trained_labels, *sets), len(sets[0]))
+        notes: list[str] = []
+        found = groups(*sets, notes=notes, also=also, device=device)
+        splits = cls(records, originals(*sets), among(trained_labels, *sets), len(sets[0]), found)
+        splits.notes += notes
+        return splits
 
     def view(self, sets: Sequence[FeatureTable], rows: Tensor, copies: int = 0) -> Features:
         """What an evaluator is given. `rows` are in order, and lie within one set."""
@@ -89,14 +118,11 @@ class Splits:
         if 2 * len(rows) <= usable.sum():  # Most labels were trained on, and the rest is the held-out share.
             scored = [rows]
         else:
-            rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-            rows = rows[self.images.domains[rows].argsort(stable=True)]
-            if needs != "domains":
-                rows = rows[self.images.labels[rows].argsort(stable=True)]
-            if needs in BY_CLASS and len(rows) <= MOST_TO_CROSS_VALIDATE:
-                scored = [rows[fold::FOLDS] for fold in range(FOLDS)]
-            else:  # A fifth, down to a tenth of a large set.
-                scored = [rows[:: min(max(len(rows) // 1000, FOLDS), 10)]]
+            strata = [self.images.domains] if needs == "domains" else [self.images.labels, self.images.domains]
+            count = min(max(len(rows) // 1000, FOLDS), 10)  # A fifth, down to a tenth of a large set.
+            folds = torch.from_numpy(deal(self.groups[rows.numpy()], count, *(x[rows].numpy() for x in strata)))
+            all_scored = needs in BY_CLASS and len(rows) <= MOST_TO_CROSS_VALIDATE
+            scored = [rows[folds == fold] for fold in range(count if all_scored else 1)]
         return [Fold(_rows(usable.index_fill(0, part, False)), part.sort().values) for part in scored]
 
     def _is_sound(self, fold: Fold, needs: str | None) -> bool:
@@ -118,21 +144,21 @@ class Splits:
             self.notes.append(f"the scores leave out {count:,} exact {kind} of other images")
         return kept
 
-    def _part_the_sets(self, firsts: np.ndarray) -> None:
-        """An image that is in both sets leaves `val`. If most of `val` would, it leaves the fitting set instead."""
-        shared = np.intersect1d(firsts[: self.boundary], firsts[self.boundary :])
+    def _part_the_sets(self, groups: np.ndarray, reason: str) -> None:
+        """A group that is in both sets leaves `val`. If most of `val` would, it leaves the fitting set instead."""
+        shared = np.intersect1d(*(groups[(self.kept & side).numpy()] for side in (self.in_val, ~self.in_val)))
         if not len(shared):
             return
-        in_both = torch.from_numpy(np.isin(firsts, shared))
+        in_both = torch.from_numpy(np.isin(groups, shared))
         counted = self.kept & self.labelled if self.labelled.any() else self.kept
         fitting, val = counted & ~self.in_val, counted & self.in_val
-        found = f"{len(shared):,} images are in both the training set and val"
+        found = f"{int((self.kept & self.in_val & in_both).sum()):,} images {reason}"
         if fitting.any() and (2 * (val & in_both).sum() <= val.sum() or self.trained[in_both].any()):
             self.kept &= ~(in_both & self.in_val)
             self.notes.append(f"{found}, and are not scored")
         elif 2 * (fitting & ~in_both).sum() >= val.sum():
             self.kept &= ~(in_both & ~self.in_val)
-            self.notes.append(f"{found}, and the evaluators do not fit on them")
+            self.notes.append(f"{found}, and the evaluators do not fit on their like")
         else:
             self.kept &= ~((in_both | self.labelled) & ~self.in_val)
             self.notes.append(f"{found}, so val is divided and scored by itself")

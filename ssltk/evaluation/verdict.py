@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -67,7 +68,8 @@ def _by_scores(by_class: Mapping[str, ByEncoder], notes: list[str]) -> dict[str,
     (name, deciding), *others = by_class.items()
     trained = deciding[TRAINED]
     facts = {"images": trained.count, "evaluator": name, "metric": trained.metric, "scored": _identity(trained)}
-    images = f"on {trained.count:,} images"
+    facts["groups"] = groups = len(trained.groups.unique())
+    images = f"on {trained.count:,} images" + f" in {groups:,} groups" * (groups < trained.count)
     if START not in deciding:
         summary = f"{name} {trained.metric} is {formatted(trained.metric, trained.headline)}, {images}"
         return facts | {"summary": summary, "outcome": "unclear"}
@@ -127,9 +129,11 @@ def _margin(measurement: Measurement, change: Comparison) -> str:
 
 
 def _identity(measurement: Measurement) -> str:
-    """The same for runs that scored the same images, so that `compare` can tell those that did not."""
-    keys = measurement.splits.keys
-    scored = sorted(keys[row] for fold in measurement.folds for row in fold.val.tolist())
+    """The same for runs that were given the same images to score, so that `compare` can tell those that were not."""
+    splits = measurement.splits
+    side = splits.in_val == splits.in_val[measurement.folds[0].val[0]]
+    offered = side & splits.offered & splits.having(measurement.evaluator.needs)
+    scored = sorted(compress(splits.keys, offered.tolist()))
     return hashlib.sha256(ascii(scored).encode()).hexdigest()[:12]
 
 

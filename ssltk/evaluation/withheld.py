@@ -16,10 +16,11 @@ class Withheld:
     """Says which images have their labels hidden from training. It goes by content, so a copy is hidden too."""
 
     digests: frozenset[bytes]
+    groups: frozenset[bytes] = frozenset()
 
     @classmethod
     def choose(cls, source: Source, val: Source | None) -> "Withheld":
-        """Those of a `val` that lies within the source. Without a `val`, a seeded fifth of each class.
+        """Those of a `val` that lies within the source. Without a `val`, a seeded fifth of each class's groups.
 
         A class's only label is never taken.
         """
@@ -27,17 +28,26 @@ class Withheld:
             inside = val.records() if _lies_within(val, source) else ()
             return cls(frozenset(record.digest() for record in inside))
         by_class: dict[str, set[bytes]] = defaultdict(set)
+        members: dict[bytes, set[bytes]] = defaultdict(set)
         for record in source.sample(WITHHELD_AMONG):
             if record.classes:
-                by_class[record.classes[0]].add(record.digest())
+                digest = record.digest()
+                group = _name_of_group(record) or digest
+                if record.group is None or group not in members:  # A group of several classes counts for its first.
+                    by_class[record.classes[0]].add(group)
+                members[group].add(digest)
         chosen: list[bytes] = []
-        for digests in by_class.values():
-            if len(digests) > 1:
-                chosen += random.Random(0).sample(sorted(digests), max(1, round(WITHHELD_SHARE * len(digests))))
-        return cls(frozenset(chosen))
+        for groups in by_class.values():
+            if len(groups) > 1:
+                chosen += random.Random(0).sample(sorted(groups), max(1, round(WITHHELD_SHARE * len(groups))))
+        return cls(frozenset(digest for group in chosen for digest in members[group]), frozenset(chosen))
 
     def __call__(self, record: Record) -> bool:
-        return record.digest() in self.digests
+        return _name_of_group(record) in self.groups or record.digest() in self.digests
+
+
+def _name_of_group(record: Record) -> bytes | None:
+    return None if record.group is None else ascii(record.group).encode()
 
 
 def _lies_within(val: Source, source: Source) -> bool:

@@ -17,7 +17,7 @@ from ssltk.data.records import Record, as_digests
 from ssltk.data.unreadable import Skipped
 from ssltk.inference.cache import Cache
 from ssltk.inference.forward import Augment, Output, Tap, forward
-from ssltk.inference.framing import THUMBNAIL, Framed
+from ssltk.inference.framing import THUMBNAIL, Framed, as_thumbnails
 from ssltk.inference.model import Model
 
 LOOKED_UP_AT_ONCE, STORED_AT_ONCE, SECONDS_BETWEEN_STORES = 32, 16_384, 60
@@ -168,7 +168,7 @@ class _Filling:
 
     def tables(self) -> dict[Output, FeatureTable]:
         files, pixels, tables = as_digests(self.files), as_digests(self.pixels), {}
-        thumbnails = torch.from_numpy(np.frombuffer(self.thumbnails, np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL))
+        thumbnails = as_thumbnails(self.thumbnails)
         for output, values in self.values.items():
             shape = (len(self.records), *self.shapes[output])
             values.extend(bytes(4 * math.prod(shape) - len(values)))

@@ -109,6 +109,11 @@ def patch_boxes(windows: Tensor, rows: int, columns: int) -> Tensor:
     return torch.stack(torch.broadcast_tensors(xs[..., :-1], ys[:, :-1], xs[..., 1:], ys[:, 1:]), dim=-1)
 
 
+def as_thumbnails(values: bytearray) -> Tensor:
+    """[images, side, side], from the thumbnails of some `Framed` images in a row."""
+    return torch.from_numpy(np.frombuffer(values, np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL))
+
+
 def _thumbnail(image: Pixels) -> bytes:
     """From its darkest to its brightest, so that eight bits serve an image of any contrast."""
     if isinstance(image, Image.Image):

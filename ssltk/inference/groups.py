@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from ssltk.inference.duplicates import near_duplicates
+from ssltk.data.records import Record
+from ssltk.inference.duplicates import Links, near_duplicates
 from ssltk.inference.features import FeatureTable
-from ssltk.inference.neighbours import originals
+from ssltk.inference.neighbours import connected, originals
 
-CUTS = (0.5, 0.35, 0.2, 0.1, 0.0)
-"""Of a pair's ratio. The first is wider than an audit's: grouping too much only makes a score a little low."""
+CUT, SURE_CUT = 0.3, 0.18
+"""Of a pair's ratio. Splits take the wider: grouping too much only makes a score a little low."""
 FEWEST_GROUPS = 3
 
 
@@ -36,27 +35,32 @@ def groups(
     firsts: dict[str, int] = {}
     named = [firsts.setdefault(x.group, row) if x.group is not None else row for row, x in enumerate(records)]
     certain = np.concatenate([np.stack([rows, other], axis=1) for other in (originals(*tables), named)])
-    labels = _indices([record.label for record in records]) if labels is None else np.asarray(labels)
-    classes = np.unique(labels, return_inverse=True)[1]
-    pairs, ratios = near_duplicates(tables, *also, cut=CUTS[0], device=device)
+    links = near_duplicates(tables, *also, cut=CUT, device=device)
+    kept = outside_tight_classes(links, certain, records, labels, notes)
+    return connected(len(rows), np.concatenate([certain, links.pairs[kept]]))
 
-    divisible = _is_divisible(connected(len(rows), certain), classes)
-    strictness = np.zeros(len(divisible), np.int64)
-    while True:
-        linked = ratios < np.array(CUTS)[strictness[classes[pairs]].max(1)]
-        found = connected(len(rows), np.concatenate([certain, pairs[linked]]))
-        tight = divisible & ~_is_divisible(found, classes) & (strictness < len(CUTS) - 1)
-        if not tight.any():
-            break
-        strictness += tight
-    if notes is not None and strictness.any():
-        names = [records[row].label for row in np.unique(classes, return_index=True)[1][strictness > 0]]
-        listed = ", ".join(name for name in names[:5] if name) + (", ..." if len(names) > 5 else "")
+
+def outside_tight_classes(
+    links: Links, certain: np.ndarray, records: Sequence[Record], labels: np.ndarray | None, notes: list[str] | None
+) -> np.ndarray:
+    """A mask of the links to keep. Where they and the `certain` pairs would fuse a class, only the surest stay."""
+    labels = _indices([record.label for record in records]) if labels is None else np.asarray(labels)
+    _, firsts, classes = np.unique(labels, return_index=True, return_inverse=True)
+
+    def divisible(kept: np.ndarray) -> np.ndarray:
+        return _is_divisible(connected(len(records), np.concatenate([certain, links.pairs[kept]])), classes)
+
+    every = np.ones(len(links.pairs), bool)
+    tight = divisible(~every) & ~divisible(every)
+    kept = (links.strict_ratios < SURE_CUT) | ~tight[classes[links.pairs]].any(1)
+    if notes is not None and (parted := firsts[tight & divisible(kept)]).size:
+        names = [name for row in parted if (name := records[row].label)]
+        which = f" of {', '.join(names[:5])}{', ...' * (len(names) > 5)}" if names else ""
         notes.append(
-            f"the images{f' of {listed}' if listed else ''} are so alike that only the nearest count as "
-            "near-duplicates. If many are shots of one thing, scores are too high: name data.columns.group"
+            f"the images{which} are so alike that only the nearest count as near-duplicates. If many are shots of one "
+            "thing, the scores are too high: name data.columns.group"
         )
-    return found
+    return kept
 
 
 def deal(groups: np.ndarray, folds: int, *strata: np.ndarray) -> np.ndarray:
@@ -75,13 +79,6 @@ def deal(groups: np.ndarray, folds: int, *strata: np.ndarray) -> np.ndarray:
         within[fold] += int(sizes[group])
         overall[fold] += int(sizes[group])
     return np.array(chosen, np.int64)[members]
-
-
-def connected(count: int, pairs: np.ndarray) -> np.ndarray:
-    """For each of `count` rows, the first row that a chain of `pairs` [pairs, 2] joins it to."""
-    graph = coo_array((np.ones(len(pairs), bool), (pairs[:, 0], pairs[:, 1])), shape=(count, count))
-    components = connected_components(graph, directed=False)[1]
-    return np.unique(components, return_index=True)[1][components]
 
 
 def _is_divisible(groups: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ssltk.hardware.devices import within_memory
@@ -77,6 +79,13 @@ def _nearest_in_cells(units: Tensor, k: int, device: torch.device | None) -> tup
 
 def _rows_with_each(numbers: Tensor, count: int) -> tuple[Tensor, ...]:
     return numbers.argsort(stable=True).split(numbers.bincount(minlength=count).tolist())
+
+
+def connected(count: int, pairs: np.ndarray) -> np.ndarray:
+    """For each of `count` rows, the first row that a chain of `pairs` [pairs, 2] joins it to."""
+    graph = coo_array((np.ones(len(pairs), bool), (pairs[:, 0], pairs[:, 1])), shape=(count, count))
+    components = connected_components(graph, directed=False)[1]
+    return np.unique(components, return_index=True)[1][components]
 
 
 def originals(*tables: FeatureTable) -> np.ndarray:

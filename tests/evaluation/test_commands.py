@@ -144,7 +144,7 @@ def test_compare_tells_plugin_code_from_seeds(finished, capsys):
     assert "different images" not in printed
 
 
-@pytest.mark.parametrize("change", [{"images": 7}, {"scored": "others"}])
+@pytest.mark.parametrize("change", [{"images": 7, "scored": None}, {"scored": "others"}])
 def test_compare_says_when_runs_were_scored_on_different_images(finished, capsys, change):
     changed_copy(finished, "other", lambda results: results["verdict"].update(change))
     assert command("compare", finished, "other") == 0

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from collection import metrics_of, photo
+from collection import metrics_of
+from PIL import Image
 from safetensors.torch import load_file
 
 import ssltk
@@ -33,7 +34,8 @@ def unlearnable(root, numbers, suffix="png", labelled=True):
     for number in numbers:
         folder = Path(root, f"kind{number % 3}" if labelled else "")
         folder.mkdir(parents=True, exist_ok=True)
-        photo(20, 20, seed=number).save(folder / f"{number}.{suffix}")
+        coarse = np.random.default_rng(number).integers(0, 256, (7, 7, 3), dtype=np.uint8)
+        Image.fromarray(coarse).resize((20, 20)).save(folder / f"{number}.{suffix}")
     return root
 
 

@@ -57,6 +57,7 @@ def scores(finished, images, tmp_path_factory):
     rows = [f"{file},{file.parent.name},{file.parent.name}|x,{file.parts[-3]}" for file in images.glob("train/*/*/*")]
     table.write_text("\n".join(["path,label,labels,domain", *sorted(rows)]))
     tables = [f"data.train={table}", *(f"evaluators.{name}={{}}" for name in EVALUATORS)]
+    tables.append("train.precision=fp32")  # Rounding could join two more images, and so change the folds.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SSLTK_CACHE", str(tmp_path_factory.mktemp("cache")))
         return on_both(lambda: ssltk.evaluate(finished / "encoder", tables), tmp_path_factory.mktemp("cache"), patch)

@@ -79,9 +79,8 @@ def test_a_finished_run_prints_gives_its_features_and_goes_on(stored):
     run = stored["prelax"]
     options = [*run["overrides"], "output=finished"]
     assert ssltk.train(run["recipe"], options)["knn"]["top1"] == run["knn"]
-    assert ssltk.evaluate("finished")["knn"]["top1"] == pytest.approx(
-        run["knn"], abs=0.2 if "format = 1" in Path("finished/recipe.toml").read_text() else 0
-    )
+    leeway = 0.2 if "format = 1" in Path("finished/recipe.toml").read_text() else 0.05  # Its folds knew no groups.
+    assert ssltk.evaluate("finished")["knn"]["top1"] == pytest.approx(run["knn"], abs=leeway)
     features = ssltk.embed("finished", "sample:fashion/val").features
     np.testing.assert_allclose(features[:5], run["features"], rtol=1e-3, atol=1e-4)
     for other in (["byol_prelax", "optimizer.lr=0.5"], ["byol"]):

@@ -1,0 +1,27 @@
+"""Long bursts, such as a video's frames. All of a frame's neighbours are alike, so no pair stands out but the whole."""
+
+import torch
+from torch import Tensor
+
+from ssltk.inference.neighbours import connected, nearest
+
+FEWEST, MEMBERS, OUTSIDERS = 6, 3, 5
+
+
+def isolation(features: Tensor, pairs: Tensor, device: torch.device | None = None) -> Tensor:
+    """For each of `pairs` [pairs, 2], the mean step in its chain over the distance from there to the nearest outsiders.
+
+    `features` are unit vectors. A chain of only a few images gets infinity.
+    """
+    firsts, chains, sizes = torch.from_numpy(connected(len(features), pairs.numpy())).unique(True, True, True)
+    ratios, long = torch.full([len(sizes)], torch.inf), (sizes >= FEWEST).nonzero()[:, 0]
+    owners = chains[pairs[:, 0]]
+    if len(long) and len(sizes) > 1:
+        places = (sizes.cumsum(0) - sizes)[long, None] + sizes[long, None] * torch.arange(MEMBERS) // MEMBERS
+        members = chains.argsort(stable=True)[places].flatten()
+        cosines, found = nearest(features[firsts], features[members], min(OUTSIDERS + 1, len(sizes)), device)
+        outside = (1 - cosines).masked_fill(found == chains[members, None], torch.nan).nanmean(1)
+        steps = torch.cat([1 - features[some].prod(1).sum(1) for some in pairs.split(4096)])
+        inside = owners.bincount(steps, len(sizes)) / owners.bincount(minlength=len(sizes))
+        ratios[long] = inside[long] / outside.view(-1, MEMBERS).mean(1).clamp(min=1e-5)
+    return ratios[owners]
