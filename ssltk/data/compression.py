@@ -1,4 +1,4 @@
-"""An image as a shard stores it: its own bytes or, for an array or an image that is shrunk, a new file."""
+"""An image as a shard stores it: its own bytes or, for an array, DICOM or an image that is shrunk, a new file."""
 
 import io
 from dataclasses import replace
@@ -34,6 +34,8 @@ def encode(record: Record, max_side: int | None) -> Encoded:
         assert header and isinstance(image, Raster)
         return _saved(decoder.decode(content), "PNG") if header.is_picture else ("tif", tiffs.encode(image))
     content = content.read_bytes() if isinstance(content, Path) else content
+    if tiff := decoder.without_tags(content):
+        return "tif", tiff
     suffix = suffix_of(record.key)
     return suffix if suffix in decoder.SUFFIXES else decoder.format_of(content), content
 
@@ -56,6 +58,13 @@ def encode_mask(record: Record, image: bytes) -> Encoded | None:
     own, before, after = map(decoder.size_of, (content, record.content, image))
     if not own:
         raise UserError(f"the mask of {record.name} is no image in a format that ssltk reads.")
+    if decoder.format_of(content) in ("dcm", "jp2", "heic"):  # Pillow cannot shrink these, and no tag may be kept.
+        try:
+            raster = decoder.read(content)
+        except decoder.Unreadable as error:
+            raise UserError(f"cannot read the mask of {record.name}: {error}.") from None
+        assert isinstance(raster, Raster)
+        content = tiffs.encode(raster)
     suffix = decoder.format_of(content)
     if not before or not after or max(before) == max(after) or sorted(own) != sorted(before):
         return suffix, content
@@ -66,7 +75,7 @@ def encode_mask(record: Record, image: bytes) -> Encoded | None:
 
 
 def _shrunk(content: Content, header: Header, max_side: int) -> Encoded:
-    may_be_band = header.alpha and decoder.is_tiff(content)
+    may_be_band = header.alpha and decoder.alpha_may_be_band(content)
     if header.is_picture and not may_be_band and not header.pages_are_bands:
         picture = decoder.decode(content, max_side)
         picture.thumbnail((max_side, max_side), Image.Resampling.BICUBIC)

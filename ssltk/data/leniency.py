@@ -5,7 +5,7 @@ import threading
 import warnings
 from contextlib import ExitStack
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from ssltk import console
 from ssltk.data.raster import MAX_PIXELS
@@ -33,13 +33,16 @@ class _Leniency:
                 self._changes.close()
 
     def _change(self) -> None:
-        """Pillow's own limit lies below what cameras produce, and odd metadata is no news."""
+        """Pillow's own limits lie below what cameras and slide scanners produce, and odd metadata is no news."""
         limit = Image.MAX_IMAGE_PIXELS
         self._changes.callback(setattr, Image, "MAX_IMAGE_PIXELS", limit)
         Image.MAX_IMAGE_PIXELS = limit and max(limit, MAX_PIXELS)
+        self._changes.callback(setattr, PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_CHUNK)
+        PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # It holds for a colour profile too.
         self._changes.enter_context(warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning))
-        warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
-        self._changes.enter_context(console.quiet("imagecodecs"))
+        warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin|pydicom")
+        for library in ("imagecodecs", "pydicom"):
+            self._changes.enter_context(console.quiet(library))
 
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()

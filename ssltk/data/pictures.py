@@ -1,6 +1,7 @@
 """Decode the files that Pillow opens, and hand to imagecodecs what it reads faster or at more depth."""
 
 import math
+import re
 import struct
 
 import imagecodecs
@@ -12,7 +13,7 @@ from ssltk.data.raster import HUGE, Header, Raster, over_white
 
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 _SMALL_PNG = 8192
-_ORIENTATION = 0x0112
+_ORIENTATION, _START_OF_SCAN = 0x0112, 0xDA
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -80,6 +81,22 @@ def plain_jpeg(file: ImageFile.ImageFile, header: Header) -> Raster | None:
     if not content.endswith(b"\xff\xd9"):  # libjpeg would make up the rest of a file that is cut short.
         return None
     return Raster(imagecodecs.jpeg8_decode(content, outcolorspace="RGB"))
+
+
+def without_trailer(file: ImageFile.ImageFile) -> bytes | None:
+    """A JPEG of one scan, up to that scan's end. Some phones write no end mark there, and then data of their own.
+
+    None is added, since libjpeg would then make up the rest of a file that is cut short.
+    """
+    if file.format not in ("JPEG", "MPO") or file.info.get("progressive") or not file.fp:
+        return None
+    file.fp.seek(0)
+    content = file.fp.read()
+    at = 2
+    while content[at + 1] != _START_OF_SCAN:
+        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    end = re.compile(rb"\xff[^\0\xd0-\xd7]").search(content, at + 2)
+    return content[: end.start()] + bytes(8) if end else None  # The decoder looks a few bytes ahead.
 
 
 def upright_rgb(file: ImageFile.ImageFile, side: int | None) -> Image.Image:

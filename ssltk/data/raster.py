@@ -24,13 +24,15 @@ class Header:
     width: int
     height: int
     bands: int = 3
-    """With an alpha band, but only where that may hold measurements: in a TIFF, or at more than 8 bits."""
+    """With an alpha band, but only where that may hold measurements: in a TIFF or JPEG 2000, or at more than 8 bits."""
     dtype: str = "uint8"
     alpha: bool = False
     """Whether the file calls its last band transparency."""
     pages: int = 1
     pages_are_bands: bool = False
     """Whether the file says that its pages are the bands of one image."""
+    pages_may_be_bands: bool = False
+    """Whether they are grey and of one size, and the file does not say what they are."""
 
     @property
     def is_picture(self) -> bool:

@@ -55,21 +55,22 @@ def _with_headers(records: Sequence[Record], pages: bool = False) -> Seen:
 
 
 def with_pages(seen: Seen, channels: tuple[int, ...] | None) -> tuple[Seen, bool]:
-    """Pages are bands where the files say so, or where `channels` reaches beyond the first page."""
+    """Pages are bands where the files say so, where they say nothing and agree in number, or as `channels` asks."""
     stacks = [header for _, header in seen if header.pages > 1]
     wanted = [x for x in stacks if x.pages_are_bands or (channels and max(channels) >= x.bands)]
-    pages = 2 * len(wanted) > len(seen)
+    unnamed = Counter(x.pages for x in stacks if x.pages_may_be_bands and not channels)
+    pages = 2 * len(wanted) > len(seen) or max(unnamed.values(), default=0) > (1 - STRAYS) * len(seen)
     if pages:
         seen = _with_headers([record for record, _ in seen], pages=True)
     if unread := [header.pages for _, header in seen if header.pages > 1]:
-        found = f"{len(unread)} of {len(seen)} sampled images are TIFFs of up to {max(unread):,} pages or planes"
+        found = f"{len(unread)} of {len(seen)} sampled images have up to {max(unread):,} pages or planes"
         hint = "" if pages else ". If the pages are bands, list them, as in data.channels=[0,1,2,3]"
         console.say("note", f"{found}, and only the first of each is read{hint}")
     return seen, pages
 
 
 def alpha_is_band(seen: Seen, channels: tuple[int, ...] | None) -> bool:
-    """GDAL and tifffile call any fourth band of 8 bits alpha. True transparency is mostly all or nothing."""
+    """GDAL and tifffile call any fourth band alpha. Where true transparency is not clear, it is mostly opaque."""
     tagged = [(record, header) for record, header in seen if header.alpha]
     if 2 * len(tagged) <= len(seen):
         return False
@@ -77,17 +78,23 @@ def alpha_is_band(seen: Seen, channels: tuple[int, ...] | None) -> bool:
     if channels and max(channels) == last:
         return True
     records = [record for record, _ in tagged[:16]]
-    partial = [np.mean(x.opacity() % 1 > 0) for x in _rasters(records, 64**2) if x.alpha]
-    if not partial or np.mean(partial) < 0.5:
+    opaque = [_opaque_share(x.values[..., -1]) for x in _rasters(records, 64**2) if x.alpha]
+    if not opaque or np.mean(opaque) >= 0.5:
         return False
     if channels:
         return True  # It is a band, and is left out.
     every = ",".join(map(str, range(last + 1)))
-    if not decoder.is_tiff(records[0].content):
+    if not decoder.alpha_may_be_band(records[0].content):
         console.say("note", f"alpha is read as transparency. If it is a band, set data.channels=[{every}]")
         return False
-    console.say("note", "the band that the TIFFs call alpha is seldom opaque or clear, so it is read as a channel")
+    console.say("note", "the band that the files call alpha is seldom opaque, so it is read as a channel")
     return True
+
+
+def _opaque_share(alpha: np.ndarray) -> float:
+    """Of the values that are not clear."""
+    opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+    return float(np.mean(alpha[alpha != 0] == opaque)) if alpha.any() else 0.0
 
 
 def usual_kind(kinds: list[tuple[int, str]]) -> tuple[int, str]:

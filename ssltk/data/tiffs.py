@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
+from ssltk.data import ome
 from ssltk.data.raster import Header, Raster, Unreadable
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -22,13 +24,18 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 class Tiff:
     """An open TIFF. Overviews, masks and thumbnails are not counted as pages."""
 
+    suffix = "tiff"
+
     def __init__(self, file: Path | IO[bytes], pages: bool) -> None:
         """With `pages`, the pages are read as bands. Otherwise only the first is read."""
         self.file = tifffile.TiffFile(file)
         try:
+            if ome.is_part_of_a_set(self.file):
+                raise Unreadable("an OME-TIFF of several positions or files, which needs all of them whole in a folder")
             self.page: Any = self.file.pages.first
-            self.series = self.file.series[0] if self.file.pages.is_multipage or self.file.is_imagej else None
-            self.stacked = pages and self.series is not None and self.series.size > self.page.size
+            self.series = self._series() if self.file.pages.is_multipage or self.file.is_imagej else None
+            self.pages = self.series.size // self.page.size if self.series else 1
+            self.stacked = pages and self.pages > 1
             self.header = self._header()
         except BaseException:
             self.close()
@@ -43,6 +50,10 @@ class Tiff:
         page = self.page
         if page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG:
             return False
+        if page.photometric == PHOTOMETRIC.PALETTE and page.bitspersample >= 8:
+            # In a microscope's stack, a colour table only says how to show a channel.
+            is_stack = self.pages > 1 and (self.file.is_imagej or self.file.is_ome or self.file.is_shaped)
+            return not is_stack and page.bitspersample == 8
         plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
         return not plain or np.max(page.bitspersample) < 8
 
@@ -66,6 +77,15 @@ class Tiff:
         values = upright(values, page.tags.valueof(_ORIENTATION, 1))
         return Raster(values, self.header.alpha, float(nodata.replace(",", ".")) if nodata else None, self._shown())
 
+    def _series(self) -> Any:
+        """tifffile makes a series of each page that was appended. Those that are alike are one stack."""
+        first, *others = self.file.series
+        alike = [x for x in others if (x.shape, x.dtype) == (first.shape, first.dtype)]
+        if not alike or first.size != self.page.size:
+            return first
+        pages = [series.pages[0] for series in (first, *alike)]
+        return tifffile.TiffPageSeries(pages, (len(pages), *self.page.shape), first.dtype, "I" + self.page.axes)
+
     def _shown(self) -> int | None:
         if self.header.bands - self.header.alpha in (1, 3):
             return None
@@ -77,7 +97,7 @@ class Tiff:
         page, series = self.page, self.series
         if page.dtype is None or page.dtype.kind == "c":
             raise Unreadable("its values are not real numbers")
-        pages = series.size // page.size if series else 1
+        pages = self.pages
         if self.needs_converting:
             return Header(page.imagewidth, page.imagelength, pages=pages)
         axes = self._axes()
@@ -89,7 +109,8 @@ class Tiff:
             return Header(sizes["X"], sizes["Y"], bands, page.dtype.name, False, unread, bands_in_pages)
         alpha = page.samplesperpixel in (2, 4) and any(x != EXTRASAMPLE.UNSPECIFIED for x in page.extrasamples[-1:])
         bands = page.samplesperpixel
-        return Header(page.imagewidth, page.imagelength, bands, page.dtype.name, alpha, pages, bands_in_pages)
+        unnamed = pages > 1 and bands == 1 and set(axes) <= set("IQYX")
+        return Header(page.imagewidth, page.imagelength, bands, page.dtype.name, alpha, pages, bands_in_pages, unnamed)
 
     def _axes(self) -> str:
         """As tifffile names them, with C for the bands of an array that was saved with no names for its axes."""
@@ -102,21 +123,23 @@ class Tiff:
         return "YXC" if bands_last else "CYX"
 
 
-def encode(raster: Raster) -> bytes:
+def encode(pages: Raster | Iterable[Raster]) -> bytes:
     """Without loss."""
-    bands, buffer = raster.values.shape[2], io.BytesIO()
-    colour = bands - raster.alpha == 3
-    tifffile.imwrite(
-        buffer,
-        raster.values if bands > 1 else raster.values[..., 0],
-        photometric="rgb" if colour else "minisblack",
-        planarconfig="contig" if bands > 1 else None,
-        extrasamples=[EXTRASAMPLE.UNASSALPHA] if raster.alpha else [0] * (bands - (3 if colour else 1)),
-        extratags=[] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)],
-        compression="zlib",
-        metadata=None,
-        maxworkers=1,
-    )
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer) as writer:
+        for raster in [pages] if isinstance(pages, Raster) else pages:
+            bands = raster.values.shape[2]
+            colour = bands - raster.alpha == 3
+            writer.write(
+                raster.values if bands > 1 else raster.values[..., 0],
+                photometric="rgb" if colour else "minisblack",
+                planarconfig="contig" if bands > 1 else None,
+                extrasamples=[EXTRASAMPLE.UNASSALPHA] if raster.alpha else [0] * (bands - (3 if colour else 1)),
+                extratags=[] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)],
+                compression="zlib",
+                metadata=None,
+                maxworkers=1,
+            )
     return buffer.getvalue()
 
 

@@ -49,6 +49,8 @@ def pairs(spec, **options):
         ("images/val/a.jpg", "annotations/val/a.png"),
         ("train/a.jpg", "train_masks/a_mask.gif"),
         ("JPEGImages/a.jpg", "SegmentationClass/a.png"),
+        ("train/a.png", "train_labels/a_L.png"),
+        ("Original/a.png", "Ground Truth/a.png"),
         ("test/crack/a.png", "ground_truth/crack/a_mask.png"),
     ],
 )

@@ -60,6 +60,12 @@ def test_a_zip_trains_when_streamed_by_two_workers(train):
     assert (results["run"]["steps"], results["run"]["skipped_images"]) == (4, 0)
 
 
+def test_names_in_a_zip_are_utf_8_without_the_flag_or_else_code_page_437():
+    content = Path(write("set.zip", {"ch~~ne/1.png": numbered(1), "h~tre/2.png": numbered(2)})).read_bytes()
+    Path("set.zip").write_bytes(content.replace(b"ch~~ne", "chêne".encode()).replace(b"h~tre", "hêtre".encode("cp437")))
+    assert open_source("set.zip").classes == ("chêne", "hêtre")
+
+
 def test_a_cut_zip_is_named():
     write("set.zip", {"1.png": numbered(1)})
     Path("set.zip").write_bytes(Path("set.zip").read_bytes()[:-30])

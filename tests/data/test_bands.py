@@ -136,13 +136,17 @@ def test_a_band_that_is_tagged_as_alpha_is_told_from_transparency(capsys):
         np.testing.assert_allclose(bands.load(Path("infrared/a.tif")), np.asarray(photo()) / 255, atol=1e-6)
 
 
-def test_pages_beyond_the_first_are_mentioned_and_can_be_bands(capsys):
+def test_pages_are_bands_while_the_files_agree_in_their_number_and_are_otherwise_mentioned(capsys):
     Path("set").mkdir()
     pages = [Image.new("L", (6, 4), 50 * page) for page in range(5)]
     pages[0].save("set/a.tif", save_all=True, append_images=pages[1:])
+    assert (255 * chosen().load(Path("set/a.tif"))[0, 0]).round().tolist() == [0, 50, 100, 150, 200]
+    assert (255 * chosen(channels=(4, 1)).load(Path("set/a.tif"))[0, 0]).round().tolist() == [200, 50]
+    assert not chosen(channels=(0,)).pages_are_bands
+    pages[0].save("set/b.tif", save_all=True, append_images=pages[2:])
+    capsys.readouterr()
     assert chosen() == RGB
     assert "5 pages" in capsys.readouterr().out
-    assert (255 * chosen(channels=(4, 1)).load(Path("set/a.tif"))[0, 0]).round().tolist() == [200, 50]
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,18 @@ def test_a_jpeg_has_pillows_pixels_and_is_unreadable_when_cut_short():
         decode(content[:-300])
 
 
+def test_a_whole_jpeg_needs_no_end_mark_before_a_phones_trailer():
+    content, trailer = encoded(photo(160, 120), "JPEG"), b"\xff\xda\0\x03" + bytes(range(256))
+    for end in (b"", b"\xff\xd9"):
+        assert gap(content[:-2] + trailer + end, Image.open(io.BytesIO(content))) == 0
+    with pytest.raises(Unreadable):
+        decode(content[:-300] + trailer)
+
+
+def test_a_large_colour_profile_is_passed_over():
+    assert gap(encoded(PHOTO, icc_profile=bytes(2 << 20)), PHOTO) == 0
+
+
 def test_a_mistyped_exif_tag_spoils_neither_the_pixels_nor_their_orientation():
     orientation, software_as_fraction = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHII", 0x0131, 5, 1, 38)
     exif = (

@@ -39,11 +39,9 @@ def test_classes_and_domains_come_from_the_path(domains, classes):
 
 def test_odd_names_are_read_litter_is_ignored_and_other_types_are_counted():
     wanted = ["a/IMG.JPG", "a/img.v1 [2].png", "a/no_extension", "a/wrong.dat", "a/猫.png"]
-    lay_out(
-        *wanted, "a/._IMG.JPG", "a/Thumbs.db", ".hidden/x.png", "__MACOSX/a/x.png", "a/x.HEIC", "a/y.heic", "a/z.CR2"
-    )
+    lay_out(*wanted, "a/._IMG.JPG", "a/Thumbs.db", ".hidden/x.png", "__MACOSX/a/x.png", "a/x.NEF", "a/y.nef", "a/z.CR2")
     assert [key for key, _, _ in read()] == wanted
-    assert str(open_source("set")).endswith("left out for their type: 2 .heic, 1 .cr2")
+    assert str(open_source("set")).endswith("left out for their type: 2 .nef, 1 .cr2")
 
 
 def test_links_are_followed_but_not_in_circles():
@@ -99,6 +97,10 @@ def test_a_folder_of_both_images_and_shards_is_refused():
         (["invalid/1.png", "valid/2.png"], ["invalid", "valid"]),
         (["cat_images/1.png", "dog_images/2.png"], ["cat_images", "dog_images"]),
         (["cat/1.png", "unlabeled/2.png"], ["cat", None]),
+        (["_unlabeled/4.png", "cat/1.png", "no_label/2.png", "unlabelled images/3.png"], [None, "cat", None, None]),
+        (["no/1.png", "no_label/1.png", "yes/2.png"], ["no", None, "yes"]),
+        (["crooked_label/1.png", "no_label/2.png"], ["crooked_label", "no_label"]),
+        (["gloves/1.png", "gowns/1.png", "masks/1.png"], ["gloves", "gowns", "masks"]),
         (["benign/1.png", "benign/1_mask.png", "normal/face_mask.png"], ["benign", "normal"]),
     ],
 )
@@ -119,6 +121,9 @@ def test_only_folders_that_are_classes_become_labels(names, labels):
         (["part_1/1.png", "part_2/2.png"], "whether part_1, part_2 in set are classes"),
         (["a/1.png", "a/new/2.png", "b/3.png", "b/new/4.png"], "cannot tell.*data.layout"),
         (["a/new/1.png", "a/old/2.png", "b/new/3.png", "b/old/4.png", "c/5.png"], "cannot tell.*data.layout"),
+        (["rgb/1.png", "masks/1.png"], 'whether masks in set holds the masks of rgb.*"flat" for masks, or to "class"'),
+        (["a/a_B02.tif", "a/a_B8A.tif", "b/b_B02.tif", "b/b_B8A.tif"], "a/a_B02.tif and a/a_B8A.tif.*two bands of one"),
+        (["1_red.png", "1_green.png"], "two images, or two bands"),
         (["ill/p1/1.png", "ill/p2/1.png", "well/p3/1.png"], "ill is a domain and p1 a class, or ill is a class"),
     ],
 )
@@ -126,6 +131,25 @@ def test_splits_and_two_readings_are_asked_about(names, message):
     lay_out(*names)
     with pytest.raises(UserError, match=message):
         read()
+
+
+def test_a_layout_settles_what_may_be_masks_or_bands():
+    lay_out("gloves/1_red.png", "gloves/1_blue.png", "masks/1_red.png", "masks/1_blue.png")
+    assert [label for _, _, label in read(layout="class")] == ["gloves", "gloves", "masks", "masks"]
+    assert [record.mask.parent.name for record in open_source("set", "flat").records()] == ["masks", "masks"]
+
+
+@pytest.mark.parametrize(
+    ("names", "advised"),
+    [
+        ([f"{kind}_{number}.jpg" for kind in ("scratches", "patches") for number in range(4)], True),
+        (["JPEGImages/1.jpg", "Annotations/1.xml"], True),
+        ([f"IMG_{number}.jpg" for number in range(8)], False),
+    ],
+)
+def test_labels_in_names_or_in_xml_get_the_advice_to_write_a_table(names, advised):
+    lay_out(*names)
+    assert ("write a table" in str(open_source("set"))) == advised
 
 
 def test_a_split_is_named_after_a_hash_at_any_depth():

@@ -80,3 +80,64 @@ def test_a_cut_file_is_named():
 def test_one_numbered_class_in_a_column_named_labels_is_the_label():
     file = write("x.parquet", {"image": images(0), "labels": [1]}, {"labels": {"names": ["a", "b"]}})
     assert open_source(file).first[0].label == "b"
+
+
+def test_a_flag_for_each_class_is_told_from_the_numbers_of_classes():
+    for lists, wanted in (([[0, 1], [1, 1]], [("1",), ("0", "1")]), ([[0, 1], [1]], [("0", "1"), ("1",)])):
+        rows = [{"image": image, "labels": labels} for image, labels in zip(images(0, 1), lists, strict=True)]
+        for spec in (write("x.parquet", {"image": images(0, 1), "labels": lists}), rows):
+            assert [record.labels for record in open_source(spec).records()] == wanted
+    with pytest.raises(UserError, match="a list of fractions"):
+        open_source(write("x.parquet", {"image": images(0), "labels": [[0.2, 0.8]]}))
+
+
+def test_a_list_of_images_in_each_row_is_named():
+    with pytest.raises(UserError, match="the column pages holds a list of images"):
+        open_source(write("x.parquet", {"pages": [images(0, 1)]}))
+
+
+def lay_out(*names):
+    for number, name in enumerate(names):
+        write(f"set/{name}.parquet", {"image": images(number)})
+
+
+def numbers(spec, split="train"):
+    return sorted(int(record.path.removesuffix(".png")) for record in open_source(spec, split=split).records())
+
+
+def test_a_split_may_have_any_name():
+    lay_out(*(f"data/{name}-00000-of-00001" for name in ("train", "query", "gallery")))
+    assert (numbers("set"), numbers("set#query"), numbers("set", None)) == ([0], [1], [0, 1, 2])
+    Path("set/data/train-00000-of-00001.parquet").unlink()
+    with pytest.raises(UserError, match="has the splits gallery, query"):
+        numbers("set")
+
+
+def test_a_folder_for_each_split_may_have_any_name():
+    lay_out("default/train/0000", "default/query/0000")
+    assert (numbers("set#train"), numbers("set#query")) == ([0], [1])
+    with pytest.raises(UserError, match=r"whether default/query/0000\.parquet in set is to be trained on"):
+        numbers("set")
+
+
+CARD = """---
+configs:
+- config_name: small
+  data_files:
+  - {split: train, path: "a/*.parquet"}
+  - {split: unseen, path: [b.parquet]}
+- config_name: large
+  data_dir: c
+  DEFAULT
+---
+"""
+
+
+def test_the_card_gives_the_configurations_and_their_splits():
+    lay_out("a/0", "a/test", "b", "c/train-0", "c/test-0")
+    Path("set/README.md").write_text(CARD.replace("DEFAULT", ""))
+    assert [numbers(f"set#{names}") for names in ("small", "small,unseen", "large,test")] == [[0, 1], [2], [4]]
+    with pytest.raises(UserError, match=r"has the configurations small, large\. Name one, as in 'set#small'"):
+        numbers("set")
+    Path("set/README.md").write_text(CARD.replace("DEFAULT", "default: true"))
+    assert numbers("set") == [3]

@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import signal
 import socket
 import threading
@@ -9,6 +10,7 @@ import tomllib
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote
 
 import fsspec
@@ -22,7 +24,9 @@ from PIL import Image
 from ssltk import UserError, urls
 from ssltk.data import download
 from ssltk.data.packer import pack
-from ssltk.data.sources import open_source, remote
+from ssltk.data.sources import open_source, retries
+
+COMMIT = "a" * 40
 
 
 class Flaky(BaseHTTPRequestHandler):
@@ -36,8 +40,11 @@ class Flaky(BaseHTTPRequestHandler):
         if not file.is_file():
             return self.send_error(404)
         content = file.read_bytes()
-        start = int(self.headers["Range"][6:-1]) if server.ranges and self.headers["Range"] else 0
+        version = f'"{hashlib.md5(content).hexdigest()}"'
+        in_part = server.ranges and self.headers["Range"] and self.headers["If-Range"] in (None, version)
+        start = int(self.headers["Range"][6:-1]) if in_part else 0
         self.send_response(206 if start else 200)
+        self.send_header("ETag", version)
         self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
         server.requests.append(self.path)
@@ -53,12 +60,15 @@ class Hub(Flaky):
 
     def do_GET(self):
         path = unquote(self.path.partition("?")[0])
-        if "/resolve/main/" in path:
+        if refusal := self.server.failure(path):
+            return self.reply(b"", *refusal)
+        if found := re.search("/resolve/([^/]+)/(.*)", path):
+            self.server.requests.append(found[1])
             start, end = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            return self.reply(Path("hub", path.partition("/resolve/main/")[2]).read_bytes()[start : end + 1])
-        if "/tree/main" not in path:
-            return self.reply(b'{"id": "me/set"}')
-        folder = Path("hub" + path.partition("/tree/main")[2])
+            return self.reply(Path("hub", found[2]).read_bytes()[start : end + 1])
+        if not (found := re.search("/tree/[^/]+(.*)", path)):
+            return self.reply(json.dumps({"id": "me/set", "sha": COMMIT}).encode())
+        folder = Path("hub" + found[1])
         found = folder.rglob("*") if "recursive=true" in self.path.lower() else folder.iterdir()
         return self.describe(found)
 
@@ -74,19 +84,20 @@ class Hub(Flaky):
         ]
         self.reply(json.dumps([entry | {"oid": "0"} for entry in entries]).encode())
 
-    def reply(self, content):
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(content)))
+    def reply(self, content, status=200, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(content)), **dict(headers)}.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
 
 
 @pytest.fixture
-def server(request, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
+def server(monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     write_numbered_shards("s", [100, 100])
-    with ThreadingHTTPServer(("127.0.0.1", 0), getattr(request, "param", Flaky)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
         server.handle_error = lambda *arguments: None  # A reader may hang up once it has what it needs.
         server.ranges, server.requests, server.cut_after = True, [], lambda request: None
         server.seen, server.failure, server.retry_after = [], lambda path: None, "0"
@@ -106,6 +117,47 @@ def test_dropped_connections_neither_repeat_nor_lose_samples(server, ranges):
     server.cut_after = lambda request: 30_001 if request % 3 else None
     assert keys(server.url + "/{0..1}.tar") == list(range(200))
     assert len(server.requests) > 4
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_shard_that_is_replaced_during_a_download_is_not_spliced(server, ranges):
+    def replace_and_drop(request):
+        Path("s/0.tar").write_bytes(Path("s/1.tar").read_bytes())
+        return 30_001
+
+    source = open_source(server.url + "/0.tar")
+    server.ranges, server.cut_after = ranges, replace_and_drop
+    with pytest.raises(UserError, match=r"0\.tar was replaced while it was being read"):
+        list(source.records())
+
+
+def test_a_zip_is_fetched_once_in_whatever_order_it_is_read(server):
+    with zipfile.ZipFile("s/x.zip", "w") as archive:
+        for number in range(20):
+            archive.writestr(f"{number}.png", bytes(100_000))
+    assert len(list(open_source(server.url + "/x.zip").read_part(0, seed=1))) == 20
+    assert len(server.requests) == 1
+
+
+def test_a_public_bucket_needs_no_credentials(monkeypatch):
+    class NoCredentialsError(Exception):
+        pass
+
+    def connect(scheme, anon=False):
+        def open_object(url, mode):
+            if not anon:
+                raise NoCredentialsError
+            content = Path(url.removeprefix("s3://")).read_bytes()
+            return type("Object", (io.BytesIO,), {"size": len(content), "details": {}})(content)
+
+        return SimpleNamespace(open=open_object)
+
+    write_numbered_shards("bucket", [3])
+    monkeypatch.setattr(fsspec, "filesystem", connect)
+    try:
+        assert keys("s3://bucket/0.tar") == [0, 1, 2]
+    finally:
+        retries.anonymous.clear()
 
 
 def test_a_server_that_never_delivers_is_given_up_on(server):
@@ -163,7 +215,7 @@ def test_a_manifest_that_the_server_fails_to_give_is_not_taken_for_none(server):
 
 def test_retry_after_is_obeyed_unless_it_is_too_long(server, monkeypatch):
     pauses = []
-    monkeypatch.setattr(remote.time, "sleep", pauses.append)
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
     server.failure, server.retry_after = lambda path: None if pauses else 429, "7"
     assert (len(keys(server.url + "/0.tar")), pauses) == (100, [7])
     server.failure, server.retry_after = lambda path: 503, "Fri, 01 Jan 2100 00:00:00 GMT"
@@ -208,18 +260,47 @@ def test_a_signal_ends_the_wait_for_a_stalled_server(monkeypatch):
         stopped.set()
 
 
-@pytest.mark.parametrize("server", [Hub], indirect=True)
-def test_a_data_set_on_the_hub_is_streamed_by_split(server, monkeypatch):
+@pytest.fixture
+def hub(server, monkeypatch):
+    server.RequestHandlerClass = Hub
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url.removesuffix("/s"), "token": False})
+    return server
 
-    def put(name, *numbers):
-        Path("hub", name).parent.mkdir(parents=True, exist_ok=True)
-        pyarrow.parquet.write_table(pyarrow.table({"image": list(map(numbered, numbers))}), f"hub/{name}")
 
-    def contents(url):
-        return [record.content for record in open_source(url).records()]
+def put(name, *numbers):
+    Path("hub", name).parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table({"image": list(map(numbered, numbers))}), f"hub/{name}")
 
+
+def contents(url, split="train"):
+    return [record.content for record in open_source(url, split=split).records()]
+
+
+def test_the_hub_is_read_at_one_commit_with_a_folder_for_each_split(hub):
+    put("default/train/0000.parquet", 0)
+    put("default/query/0000.parquet", 1)
+    assert contents("hf://datasets/me/set", None) == [numbered(1), numbered(0)]
+    assert contents("hf://datasets/me/set#query") == [numbered(1)]
+    assert set(hub.requests) == {COMMIT}
+
+
+def test_the_hubs_rate_limit_is_waited_out(hub, monkeypatch):
+    put("train-0.parquet", 0)
+    pauses = []
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    hub.failure = lambda path: None if sum(pauses) >= 200 else (429, {"RateLimit": '"api";r=0;t=200'})
+    assert contents("hf://datasets/me/set") == [numbered(0)]
+
+
+def test_a_gated_set_asks_for_a_login(hub):
+    put("train-0.parquet", 0)
+    hub.failure = lambda path: "/resolve/" in path and (401, {"X-Error-Code": "GatedRepo"})
+    with pytest.raises(UserError, match=r"gated or private.*hf auth login"):
+        contents("hf://datasets/me/set")
+
+
+def test_a_data_set_on_the_hub_is_streamed_by_split(hub):
     put("small/train-00000.parquet", 0, 1)
     put("small/train-00001.parquet", 2)
     put("small/test-00000.parquet", 3)

@@ -188,8 +188,10 @@ def test_the_fingerprint_survives_a_move_and_no_change():
 def test_a_pattern_takes_every_split_unless_one_is_named():
     for name in ("train-0", "more-0", "test-0"):
         write_tar(f"s/{name}.tar", {f"{name}.png": PNG})
-    assert [len(read(spec)) for spec in ("s", "s/*.tar", "s/*.tar#test")] == [2, 3, 1]
-    assert "the splits test, train together" in str(open_source("s/*.tar"))
+    assert [len(read(spec)) for spec in ("s#train,more", "s/*.tar", "s/*.tar#test")] == [2, 3, 1]
+    with pytest.raises(UserError, match=r"whether more-0\.tar in s is to be trained on.*'s#train' or 's#train,more'"):
+        read("s")
+    assert "the splits more, test, train together" in str(open_source("s/*.tar"))
 
 
 def test_a_shard_in_a_folder_keeps_labels_that_come_late():

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 from itertools import count
 from pathlib import Path
 
@@ -219,6 +220,67 @@ def test_a_table_finds_the_images_folder_beside_its_own():
     assert pairs("id,label\n1,x", "annotations/t.csv") == [("../images/1.png", "x")]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "/data/upload/3/",
+        "/data/local-files/?d=project/img/",
+        "http://localhost:8080/data/upload/3/",
+        "gs://bucket/img/",
+        "C:\\Users\\me\\img\\",
+    ],
+)
+def test_paths_of_another_machine_or_of_a_labelling_tool_are_found_here(start):
+    name = "b%20%C3%A9.png" if "?" in start or "://" in start else "b é.png"
+    text = f"annotation_id,choice,id,image\n1,x,1,{start}a.png\n2,y,2,{start}{name}"
+    assert pairs(text, columns={"label": "choice"}) == [("img/a.png", "x"), ("img/b é.png", "y")]
+
+
+def test_another_machines_test_images_are_not_taken_from_the_training_folder():
+    touch("train/1.png")
+    with pytest.raises(UserError, match="there is no file"):
+        read("path,label\n/kaggle/input/test/1.png,x")
+
+
+SETS = [("rust",), ("scab",), ("scab", "rust"), ("spot",), ("rust", "spot")]
+
+
+def listed(header, spell, **options):
+    touch(*(f"{number}.png" for number in range(len(SETS))))
+    text = io.StringIO()
+    csv.writer(text).writerows([("image", header), *((f"{n}.png", spell(x)) for n, x in enumerate(SETS))])
+    return [record.classes for record in read(text.getvalue(), **options)]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        *(separator.join for separator in (" ", ";", ", ", "|")),
+        lambda names: str(list(names)),
+        lambda names: str(list(names)).replace(",", ""),
+        lambda names: json.dumps({"choices": names}) if names[1:] else names[0],
+    ],
+    ids=count(),
+)
+def test_several_labels_are_read_however_they_are_listed(spell):
+    assert listed("labels", spell) == listed("tags", spell, columns={"labels": "tags"}) == SETS
+
+
+def test_a_label_that_may_be_several_is_asked_about_and_a_name_of_two_words_is_not():
+    with pytest.raises(UserError, match=r"whether 'scab rust' in t\.csv is one label or several.*\{labels = .label"):
+        listed("label", " ".join)
+    assert listed("label", " ".join, columns={"label": "label"})[2] == ("scab rust",)
+    assert listed("label", "|".join) == listed("label", " ".join, columns={"labels": "label"}) == SETS
+    assert listed("labels", lambda names: f"leaf {names[0]}")[0] == ("leaf rust",)
+    with pytest.raises(UserError, match='labels = "Finding Labels"'):
+        listed("Finding Labels", "|".join)
+
+
+def test_a_list_of_flags_marks_the_classes():
+    found = listed("labels", lambda names: [int(name in names) for name in ("rust", "scab", "spot")])
+    assert found == [("0",), ("1",), ("0", "1"), ("2",), ("0", "2")]
+
+
 def test_a_table_of_urls_is_refused_without_showing_them():
     with pytest.raises(UserError, match=r"^t\.csv, line 2: the image is at a URL\. [^@]*$"):
-        read("path,label\nhttps://me:secret@example.invalid/a.png,x")
+        read("path,label\nhttps://me:secret@example.invalid/z.png,x")

@@ -2,32 +2,35 @@
 
 import os
 import posixpath
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
 from ssltk import urls
-from ssltk.data import decoder
+from ssltk.data import decoder, dicom
 from ssltk.data.records import Record
 from ssltk.data.sources import folders, layouts, remote, shards, tars
 from ssltk.data.sources.filenames import has_litter, is_annotation, suffix_of
 from ssltk.data.sources.parts import Files, Options, Part, Records
 from ssltk.errors import UserError, unknown
 
+_UTF_8 = 0x800
+
 
 class ZipReader:
     """Opens its zip once in each process, since workers that shared a file would move each other's place in it."""
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, file: str) -> None:
+        self.location, self.file = location, file
         self._opened: dict[int, zipfile.ZipFile] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return ZipReader, (self.location,)
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return ZipReader, (self.location, self.file)
 
     def __del__(self) -> None:
         if (archive := self._opened.get(os.getpid())) and archive.fp:
@@ -36,7 +39,7 @@ class ZipReader:
     @property
     def archive(self) -> zipfile.ZipFile:
         if os.getpid() not in self._opened:
-            file = remote.open_bytes(self.location)
+            file = remote.open_bytes(self.file)
             try:
                 self._opened[os.getpid()] = zipfile.ZipFile(file)
             except (zipfile.BadZipFile, OSError, UnicodeDecodeError) as error:
@@ -54,6 +57,12 @@ class ZipReader:
             return self.archive.read(member)
         except (zipfile.BadZipFile, NotImplementedError, EOFError, OSError, zlib.error) as error:
             raise UserError(f"{name} cannot be read ({error}). Copy the zip again, or unpack it.") from None
+
+    def holds_dicom(self, member: zipfile.ZipInfo) -> bool:
+        """Scanners name their files IM0001, or by a number with dots in it."""
+        with suppress(zipfile.BadZipFile, RuntimeError, EOFError, zlib.error), self.archive.open(member) as file:
+            return dicom.is_dicom(file.read(dicom.START)) and posixpath.basename(member.filename) != "DICOMDIR"
+        return False
 
 
 @dataclass
@@ -106,13 +115,23 @@ class CompressedFolder(Part):
 
 
 def open_zip(location: str, inner: str, options: Options) -> Part:
-    reader = ZipReader(location)
-    members = {member.filename.replace("\\", "/").removeprefix("./"): member for member in reader.archive.infolist()}
+    reader = ZipReader(location, remote.on_disk(location))
+    members = {_name_of(member): member for member in reader.archive.infolist()}
     names = [name for name in members if not name.endswith("/") and not has_litter(name)]
-    part, prefix, masks = _label(location, names, inner, options, lambda name: reader.read(members[name]))
+    scans = {name for name in names if re.fullmatch(r"\d*", suffix_of(name)) and reader.holds_dicom(members[name])}
+    part, prefix, masks = _label(location, names, inner, options, lambda name: reader.read(members[name]), scans)
     load = _FromZip(reader, {record.key: members[prefix + record.key] for record in part.listed})
     load_mask = _FromZip(reader, {key: members[name] for key, name in masks.items()})
     return replace(part, load=load, load_mask=load_mask, size=sum(member.file_size for member in members.values()))
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 without the flag that says so, which zipfile then reads as code page 437."""
+    name = member.filename
+    if not member.flag_bits & _UTF_8:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/").removeprefix("./")
 
 
 def holds_a_folder(location: str) -> bool:
@@ -158,16 +177,25 @@ def open_tar(location: str, inner: str, options: Options) -> Part | None:
 
 
 def _label(
-    location: str, names: Iterable[str], inner: str, options: Options, read: Callable[[str], bytes]
+    location: str,
+    names: Iterable[str],
+    inner: str,
+    options: Options,
+    read: Callable[[str], bytes],
+    scans: Container[str] = (),
 ) -> tuple[Files, str, dict[str, str]]:
-    """The images under the folder `inner`, the prefix that their keys lack, and their masks' members by key."""
+    """The images under the folder `inner`, the prefix that their keys lack, and their masks' members by key.
+
+    `scans` are images whatever their names.
+    """
     archive, names = urls.cleaned(location), sorted(names, key=lambda name: name.split("/"))
-    prefix = _prefix(archive, names, inner)
+    images = dict.fromkeys(name for name in names if suffix_of(name) in decoder.SUFFIXES or name in scans)
+    prefix = _prefix(archive, names, images, inner)
     tree = folders.Tree(f"{archive}/{inner}" if inner else archive, prefix=prefix)
     for name in names:
         if name.startswith(prefix):
-            (tree.images if suffix_of(name) in decoder.SUFFIXES else tree.others).append(name.removeprefix(prefix))
-        elif suffix_of(name) in decoder.SUFFIXES:
+            (tree.images if name in images else tree.others).append(name.removeprefix(prefix))
+        elif name in images:
             tree.around.append(name)
     part = folders.label_tree(tree, options, Path, lambda name: read(prefix + name))
     masks = {x.key: posixpath.normpath(prefix + x.mask.as_posix()) for x in part.listed if isinstance(x.mask, Path)}
@@ -180,9 +208,8 @@ def _label(
     return part, prefix, masks
 
 
-def _prefix(archive: str, names: list[str], inner: str) -> str:
+def _prefix(archive: str, names: list[str], images: Collection[str], inner: str) -> str:
     """The folder that was archived is no class or domain, so `inner` may be given with or without it."""
-    images = [name for name in names if suffix_of(name) in decoder.SUFFIXES]
     shared = layouts.shared_by(map(layouts.folder_of, images))
     wrappers = ["".join(f"{name}/" for name in shared[:depth]) for depth in range(len(shared) + 1)]
     if not inner:

@@ -2,11 +2,12 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from ssltk import urls
-from ssltk.data.sources import archives, manifest, parquet, remote, splits
+from ssltk.data.sources import archives, cards, manifest, parquet, remote, splits
 from ssltk.data.sources.filenames import is_parquet
 from ssltk.data.sources.parts import Options, Part
 from ssltk.data.sources.shards import Shard
@@ -14,15 +15,17 @@ from ssltk.errors import UserError
 
 Sizes = Mapping[str, int | None]
 """Files by location, each with its size if a listing gave that."""
+_HUB_SHARD = re.compile(r"([\w.]+)-\d{5}-of-\d{5}")
 
 
 def open_files(sizes: Sizes, options: Options) -> list[Part]:
     """Files that the user named, one by one or with a pattern. All are meant, unless a split is named too."""
-    split_of = _splits_by_name(map(remote.name_of, sizes))
-    if len(set(split_of.values())) < 2:
+    by_split = _splits_by_name(list(map(remote.name_of, sizes)), options)
+    if len(by_split) < 2:
         return _open(sizes, options)
-    chosen = splits.choose("the pattern", split_of.values(), replace(options, split=None))
-    sizes = {location: size for location, size in sizes.items() if split_of[remote.name_of(location)] in chosen.taken}
+    chosen = splits.choose("the pattern", by_split, replace(options, split=None))
+    names = {name for split in chosen.taken for name in by_split[split]}
+    sizes = {location: size for location, size in sizes.items() if remote.name_of(location) in names}
     parts = _open(sizes, replace(options, named_splits=()))
     if len(chosen.taken) > 1 and options.split:
         parts[0] = parts[0].noting(f"the splits {', '.join(chosen.taken)} together")
@@ -46,32 +49,63 @@ def open_folder(folder: str, sizes: Sizes, options: Options, query: str = "") ->
     """A folder's files, by their paths in it. Where they are of several splits, one is taken."""
     name = urls.cleaned(folder)
     index = manifest.read_index(folder, query)
+    declared = cards.BySplit()
     if remote.is_http(folder):  # It cannot be listed.
         sizes = dict.fromkeys(index)
-    split_of = {path: entry.split for path, entry in index.items() if entry.split} or _splits_by_name(sizes)
-    chosen = splits.choose(name, split_of.values(), options) if split_of else None
-    promised = [path for path in index if not chosen or split_of.get(path) in chosen.taken]
-    if missing := [path for path in promised if path not in sizes]:
-        raise UserError(f"{name}/{missing[0]} is in the manifest but is missing. Copy the set again.")
+    elif not index:
+        declared, options = cards.configuration(folder, sizes, options)
+    for path, entry in index.items():
+        declared.setdefault(entry.split or "", []).append(path)
+    on_card = bool(declared) and not index
+    undeclared = declared.pop("", [])
+    paths = undeclared if on_card else [*sizes, *(path for path in undeclared if path not in sizes)]
+    by_split = declared or _splits_by_name(paths, options)
+    chosen = splits.choose(name, by_split, options) if by_split else None
     if chosen:
-        sizes = {path: size for path, size in sizes.items() if split_of.get(path) in chosen.taken}
+        if not declared:
+            _refuse_strays(name, by_split, chosen, options)
+        if not on_card:
+            _refuse_several_sets(name, [by_split[split] for split in chosen.taken])
+        paths = sorted({path for split in chosen.taken for path in by_split[split]})
         options = replace(options, named_splits=())
-        _refuse_several_sets(name, sizes)
-    parts = _open({f"{folder}/{path}{query}": size for path, size in sizes.items()}, options)
+    if missing := [path for path in paths if path not in sizes]:
+        raise UserError(f"{name}/{missing[0]} is in the manifest but is missing. Copy the set again.")
+    wanted = set(paths)
+    parts = _open({f"{folder}/{path}{query}": size for path, size in sizes.items() if path in wanted}, options)
     return [chosen.noted_on(part) for part in parts] if chosen else parts
 
 
-def _splits_by_name(paths: Iterable[str]) -> dict[str, str]:
-    """As in train-00000.tar, or data/validation/0000.parquet. Beside a training split, unnamed files belong to it."""
-    found = {path: splits.word_in(path) for path in paths}
-    training = next((word for word in found.values() if word and splits.role_of(word) == "train"), None)
-    named = {path: split for path, word in found.items() if (split := word or training)}
-    return named if len(named) == len(found) else {}
+def _splits_by_name(paths: Collection[str], options: Options) -> cards.BySplit:
+    """As in train-00000.tar or query/0000.parquet. Names are splits only if one is a usual split's, or is asked for."""
+    found = cards.BySplit()
+    for path in paths:
+        sharded = _HUB_SHARD.match(posixpath.basename(path))
+        own = re.sub(r"[-_]?\d+(-of-\d+)?$", "", posixpath.basename(path).partition(".")[0])
+        above = posixpath.basename(posixpath.dirname(path))
+        if sharded and (splits.role_of(sharded[1]) or not splits.role_of(path)):
+            split = sharded[1]
+        else:
+            split = splits.word_in(path) or own or above or "train"
+        found.setdefault(split, []).append(path)
+    by_the_hub = all(_HUB_SHARD.match(posixpath.basename(path)) for path in paths)
+    usual = any(map(splits.word_in, paths))
+    return found if usual or options.named_splits or (by_the_hub and len(found) > 1) else {}
 
 
-def _refuse_several_sets(name: str, paths: Iterable[str]) -> None:
+def _refuse_strays(name: str, by_split: cards.BySplit, chosen: splits.Chosen, options: Options) -> None:
+    """Beside train-0.tar, more-0.tar may hold more to train on. Named as the Hub names its shards, it is a split."""
+    strays = [x for x in chosen.left if not splits.role_of(x) and not _HUB_SHARD.search(by_split[x][0])]
+    if strays and options.split == "train" and not options.named_splits:
+        taken = ",".join(chosen.taken)
+        raise UserError(
+            f"cannot tell whether {by_split[strays[0]][0]} in {name} is to be trained on, or is a split of its own. "
+            f"Name those to use, as in '{name}#{taken}' or '{name}#{taken},{strays[0]}'."
+        )
+
+
+def _refuse_several_sets(name: str, by_split: Iterable[list[str]]) -> None:
     """A repository on the Hub often holds the same images more than once, at other sizes or with other labels."""
-    if name.startswith("hf://"):
+    for paths in by_split if name.startswith("hf://") else ():
         folders = sorted({posixpath.dirname(path) for path in paths})
         if len(folders) > 1:
             raise UserError(f"{name} holds several sets: {', '.join(folders[:8])}. Name one, as {name}/{folders[0]}.")

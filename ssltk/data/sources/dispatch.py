@@ -4,7 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -20,11 +20,13 @@ from ssltk.data.sources import (
     folders,
     frames,
     in_memory,
-    layouts,
+    items,
+    keys,
     manifest,
     numpy_files,
     parquet,
     patterns,
+    positions,
     remote,
     sample,
 )
@@ -42,26 +44,28 @@ _ADVICE = {
     **dict.fromkeys(("7z", "rar", "zst"), "Unpack it first."),
     **dict.fromkeys(("pkl", "pickle", "pt", "pth"), "A pickle could run code: save the images with numpy.savez."),
     **dict.fromkeys(("h5", "hdf5", "mat"), "Load it in Python, and give ssltk.train the array."),
+    "arrow": "Open its folder with datasets.load_from_disk, and give ssltk the result, or save that with to_parquet.",
     "json": "Save the labels as CSV, or as JSON Lines with one image a line.",
 }
-_PARTS_COMPARED = 3
 
 
 def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split: str | None = "train") -> Source:
     """`split` is what to take of a source that has splits of its own: "train", "val", or None for all."""
     data = data or Data()
-    options = Options(layout, split, columns=data.columns, root=data.root)
+    layout_is_given = layout != "auto" and (split is not None or data.layout != "auto")
+    options = Options(layout, split, columns=data.columns, root=data.root, layout_is_given=layout_is_given)
+    by_patient = data.columns.get("group") != ""
     parts: list[Part] = []
     names = []
     for domain, given in (spec if in_memory.is_table_of_domains(spec) else {None: spec}).items():
         found, name = _open_any(given, options)
-        parts += [replace(part, domain=clean_name(domain)) for part in found]
+        parts += [replace(positions.expanded(part), domain=clean_name(domain), by_patient=by_patient) for part in found]
         names.append(str(domain) if domain else name)
     settled = data.minus_one == "auto" and any(part.minus_one_is_class for part in parts)
     exact = stored_in(parts, exact=True)
     folder_names = frozenset({*exact.classes, *exact.domains})
     naming = Naming(data.spelling, "class" if settled else data.minus_one, partial(_stored_labels, parts), folder_names)
-    source = Source(" + ".join(names), [replace(part, naming=naming) for part in _with_keys_apart(parts)])
+    source = Source(" + ".join(names), [replace(part, naming=naming) for part in keys.kept_apart(parts)])
     if data.spelling != "exact" and _holds_measurements(source):
         if data.columns.get("label", "") != "":
             raise UserError(
@@ -71,7 +75,7 @@ def open_source(spec: Any, layout: str = "auto", data: Data | None = None, split
         naming = replace(naming, measurements=True)
         source = Source(source.name, [replace(part, naming=naming) for part in source.parts])
     if not source.first:
-        raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoder.FORMATS)}.")
+        raise UserError(f"found no images in {source}. Readable formats: {', '.join(decoder.NAMES)}.")
     return source
 
 
@@ -79,7 +83,7 @@ def _open_any(given: Any, options: Options) -> tuple[list[Part], str]:
     """The parts, and a name for them."""
     if frames.is_frame(given):
         rows = frames.rows_of(given)
-        if not any(map(in_memory.is_image, rows[0].values() if rows else ())):
+        if not any(map(items.is_image, rows[0].values() if rows else ())):
             return [table_reader.open_frame(rows, options)], "DataFrame"
         return in_memory.open_object(rows, options), "DataFrame"
     given = frames.by_position(given)
@@ -158,6 +162,8 @@ def _open_folder(root: Path, options: Options) -> list[Part]:
         if tree.images:
             parts[0] = parts[0].noting(f"{len(tree.images):,} image files beside the Parquet files are left out")
         return parts
+    if not tree.images and (saved := [path for path in tree.others if suffix_of(path) == "arrow"]):
+        return _open_file(root / saved[0], options)
     return [folders.open_folder(root, tree, options)]
 
 
@@ -223,39 +229,3 @@ def _stored_labels(parts: Sequence[Part]) -> Iterator[Counter[str]]:
         with closing(part.read_labels()) as records:
             while (counts := Counts.of(islice(records, PEEK))).images:
                 yield counts.classes
-
-
-def _with_keys_apart(parts: Sequence[Part]) -> Sequence[Part]:
-    """Where two parts have a key in common, each key begins with the name of its part."""
-    if len(parts) < 2 or not _share_keys(parts):
-        return parts
-    places = [remote.split_query(part.name)[0].partition("://") for part in parts]
-    paths = [address if scheme_end else os.path.abspath(path) for path, scheme_end, address in places]
-    shared = len(layouts.shared_by(Path(path).parts[:-1] for path in paths))
-    names = [Path(*Path(path).parts[shared:]).as_posix() for path in paths]
-    taken = Counter(names)
-    return [
-        replace(part, key_prefix=f"{name if taken[name] == 1 else part.domain or number}/{part.key_prefix}")
-        for number, (part, name) in enumerate(zip(parts, names, strict=True))
-    ]
-
-
-def _share_keys(parts: Sequence[Part]) -> bool:
-    """Lists of files are compared whole. Of the others, the first keys of the first few in each folder are."""
-    seen: set[str] = set()
-    looked_at = Counter[str]()
-    for part in parts:
-        if isinstance(part, Files):
-            keys = {record.key for record in part.listed}
-        else:
-            folder = os.path.dirname(remote.split_query(part.location)[0])
-            looked_at[folder] += 1
-            if looked_at[folder] > (1 if part.shuffled else _PARTS_COMPARED) or len(looked_at) > PEEK:
-                continue
-            keys = set()
-            with suppress(UserError), closing(part.read_labels()) as records:  # A bad one is named when it is needed.
-                keys = {part.key_prefix + record.key for record in islice(records, PEEK)}
-        if not seen.isdisjoint(keys):
-            return True
-        seen |= keys
-    return False

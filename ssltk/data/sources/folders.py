@@ -18,7 +18,7 @@ from ssltk.errors import UserError
 
 # Most RAW files are TIFFs that would decode to their thumbnail, and sidecar files are too many to open one by one.
 _NEVER_IMAGES = {
-    *("heic", "heif", "raw", "dng", "cr2", "cr3", "nef", "nrw", "arw", "orf", "rw2", "raf", "pef", "srw", "3fr", "iiq"),
+    *("raw", "dng", "cr2", "cr3", "nef", "nrw", "arw", "orf", "rw2", "raf", "pef", "srw", "3fr", "iiq"),
     *("txt", "json", "xml", "xmp", "csv", "cls", "npy"),
 }
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv")
@@ -79,7 +79,13 @@ def open_folder(root: Path, tree: Tree, options: Options) -> Files:
 def label_tree(tree: Tree, options: Options, place: Callable[[str], Path], read: Callable[[str], bytes]) -> Files:
     """`place` gives an image's or a mask's file, and `read` a table's bytes."""
     inside = [tree.prefix + path for path in tree.images]
-    pairs = mask_paths.pair([*inside, *tree.around])
+    pairs = mask_paths.pair([*inside, *tree.around], may_guess="class" not in options.layout)
+    if pairs.guessed and options.layout == "auto":
+        masks, annotated = pairs.guessed
+        raise UserError(
+            f"cannot tell whether {masks} in {tree.name} holds the masks of {annotated}, or is a class beside it. "
+            'Set the layout (data.layout, --layout) to "flat" for masks, or to "class".'
+        )
     images = [path for path in tree.images if tree.prefix + path not in pairs.annotations]
     left_out = pairs.unused(inside)
     chosen, shortened = _choose_split(tree.name, images, options)
@@ -96,6 +102,8 @@ def label_tree(tree: Tree, options: Options, place: Callable[[str], Path], read:
     shortened = {image: short for image, short in shortened.items() if image not in passed_over}
     if options.layout == "auto" and options.split:
         layouts.refuse_splits(tree.name, map(layouts.folder_of, shortened.values()))
+    if not options.layout_is_given:
+        layouts.refuse_bands_apart(tree.name, shortened)
     by_table = tabled.has_labels and options.layout == "auto"
     # Folders say nothing once a table gives the labels: an image that it leaves out has none.
     layout = "flat" if by_table else options.layout
@@ -115,6 +123,8 @@ def label_tree(tree: Tree, options: Options, place: Callable[[str], Path], read:
     left_out.update(_type_of(path) for path in tree.others if path not in tabled.files)
     notes = meanings.notes + tabled.notes if options.layout == "auto" and tabled.is_used else meanings.notes
     part = Files.of(tree.name, records, left_out=left_out, notes=notes, exact_names=not by_table)
+    if options.layout == "auto" and not any(x.is_annotated for x in records) and _may_have_labels(tree):
+        part = part.noting("labels in file names, XML or JSON are not read: write a table of path and label")
     chosen = chosen or tabled.chosen
     return chosen.noted_on(part) if chosen else part
 
@@ -144,6 +154,12 @@ def _masks_around(root: Path) -> tuple[str, list[str]]:
             if images := [path for path in files if suffix_of(path) in decoder.SUFFIXES]:
                 return "/".join([top, *rest, ""]), images
     return "", []
+
+
+def _may_have_labels(tree: Tree) -> bool:
+    """As in scratches_12.jpg, or in VOC's and COCO's annotations."""
+    starts = {re.sub(r"[\W\d_]+", "", os.path.basename(path).rpartition(".")[0]) for path in tree.images}
+    return 1 < len(starts) <= len(tree.images) / 4 or any(suffix_of(x) in ("xml", "json") for x in tree.others)
 
 
 def _buckets(others: Iterable[str]) -> set[str]:

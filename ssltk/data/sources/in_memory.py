@@ -1,62 +1,23 @@
 """Images that a Python program holds: arrays, lists, and torch's and Hugging Face's datasets."""
 
 import copy
-import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
-from ssltk.data.records import Content, Record
+from ssltk.data.records import Record
 from ssltk.data.sources import arrays, frames, splits
+from ssltk.data.sources.items import Items, as_array, as_mask, is_image, is_mask
 from ssltk.data.sources.parts import Indexed, Options, Part, Records
-from ssltk.data.sources.tables import columns
+from ssltk.data.sources.tables import columns, label_lists
 from ssltk.errors import UserError
 
 _IDENTIFYING_IMAGES = 16
-
-
-@dataclass(frozen=True)
-class Items:
-    """Makes records of a dataset's items: an image, a tuple of an image and its label, or a dict."""
-
-    name: str
-    keys: Mapping[str, str] = field(default_factory=dict)
-    """For items that are dicts, the key of each role."""
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    cells: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """What was given beside the images, by role."""
-
-    def record(self, index: int, item: Any) -> Record:
-        if self.keys:
-            found = {role: item[key] for role, key in self.keys.items()}
-        elif isinstance(item, tuple | list):
-            found = dict(zip(("path", "mask" if item[1:] and _is_mask(item[1]) else "label"), item, strict=False))
-        else:
-            found = {"path": item}
-        content = _content(found.pop("path"), f"item {index} of {self.name}")
-        mask = found.pop("mask", None)
-        cells = {role: columns.by_name(self._plain(x, index), self.class_names.get(role)) for role, x in found.items()}
-        cells |= arrays.cells_at(self.cells, index)
-        cells["mask"] = _mask(cells.get("mask", mask), f"the mask of item {index} of {self.name}")
-        return columns.record_of(str(index), content, cells, self.name)
-
-    def _plain(self, label: Any, index: int) -> Any:
-        if isinstance(label, torch.Tensor | np.ndarray | np.generic):
-            row = arrays.one_for_each(f"item {index} of {self.name}", "label", _as_array(label)[None], 1)
-            return arrays.cells_at({"label": row}, 0)["label"]
-        if not isinstance(label, str | int | float | list | tuple | None):
-            raise UserError(
-                f"item {index} of {self.name} has a {type(label).__name__} as its label. "
-                "Return the image alone, or with a number or a name."
-            )
-        return label
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -112,13 +73,13 @@ def open_object(spec: Any, options: Options) -> list[Part]:
         spec, cells = spec[0], {"mask": spec[1]}
     elif isinstance(spec, tuple) and len(spec) in (2, 3) and _holds_labels(spec[1]):
         spec, cells = spec[0], dict(zip(("label", "domain"), spec[1:], strict=False))
-    cells = {role: _as_array(x) if isinstance(x, torch.Tensor) else x for role, x in cells.items() if x is not None}
+    cells = {role: as_array(x) if isinstance(x, torch.Tensor) else x for role, x in cells.items() if x is not None}
     if isinstance(spec, np.ndarray) and spec.ndim == 1 and spec.dtype.kind in "OU":
         spec = spec.tolist()
     if isinstance(spec, np.ndarray | torch.Tensor):
         if isinstance(cells.get("mask"), list | tuple):
-            cells["mask"] = [_mask(mask, f"mask {index}") for index, mask in enumerate(cells["mask"])]
-        return [arrays.from_memory("array", _as_array(spec), cells)]
+            cells["mask"] = [as_mask(mask, f"mask {index}") for index, mask in enumerate(cells["mask"])]
+        return [arrays.from_memory("array", as_array(spec), cells)]
     return [_open_dataset(spec, cells, options, type(spec).__name__)]
 
 
@@ -139,10 +100,17 @@ def _open_dataset(dataset: Any, cells: Mapping[str, Any], options: Options, name
     else:
         class_names = {"label": _classes_of(dataset)}
     given = {role: arrays.one_for_each(name, role, values, len(dataset)) for role, values in cells.items()}
-    items = Items(name, keys, class_names, given)
+    items = Items(name, keys, class_names, given, _has_flags(dataset, first, keys, class_names))
     if indexed:
         return Dataset(location=name, length=len(dataset), dataset=dataset, items=items, notes=notes)
     return IterableDataset(location=name, dataset=dataset, items=items, notes=notes)
+
+
+def _has_flags(dataset: Any, first: Any, keys: Mapping[str, str], class_names: Mapping[str, Sequence[str]]) -> bool:
+    role = "labels" if "labels" in keys else "label"
+    if not (key := keys.get(role)) or class_names.get(role) or not isinstance(first[key], list):
+        return False
+    return label_lists.are_flags([item[key] for item in islice(dataset, _IDENTIFYING_IMAGES)])
 
 
 def _undecoded(dataset: Any, features: Mapping[str, Any]) -> Any:
@@ -192,15 +160,11 @@ def _named_arrays(spec: Mapping[Any, Any]) -> dict[str, Any] | None:
 def _are_images_and_masks(images: Any, masks: Any) -> bool:
     """Two arrays of three axes may also be two images, unless the first axis of both is too long for bands."""
     if isinstance(masks, list | tuple):
-        return isinstance(images, list | tuple | np.ndarray | torch.Tensor) and any(map(_is_mask, masks))
+        return isinstance(images, list | tuple | np.ndarray | torch.Tensor) and any(map(is_mask, masks))
     shapes = [tuple(getattr(x, "shape", ())) for x in (images, masks)]
     if len(shapes[1]) not in (3, 4):
         return False
     return isinstance(images, list | tuple) or len(shapes[0]) == 4 or (len(shapes[0]) == 3 and min(shapes[0]) > 4)
-
-
-def _is_mask(value: Any) -> bool:
-    return isinstance(value, Image.Image) or sum(side > 1 for side in getattr(value, "shape", ())) > 1
 
 
 def _holds_labels(values: Any) -> bool:
@@ -209,58 +173,8 @@ def _holds_labels(values: Any) -> bool:
 
 def _first_of(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
-        values = _as_array(values[:1])
+        values = as_array(values[:1])
     return values[0] if isinstance(values, list | tuple | np.ndarray) and len(values) else None
-
-
-def is_image(value: Any) -> bool:
-    if isinstance(value, np.ndarray | torch.Tensor):
-        return value.ndim in (2, 3)
-    return isinstance(value, Image.Image | bytes) or (isinstance(value, Mapping) and "bytes" in value)
-
-
-def _content(image: Any, where: str) -> Content:
-    if isinstance(image, Mapping) and "bytes" in image:
-        image = image["bytes"] or image.get("path")
-    if image is None:
-        return b""
-    if isinstance(image, bytes):
-        return image
-    if is_place(image):
-        return Path(image)
-    if isinstance(image, Image.Image):
-        return _from_pillow(ImageOps.exif_transpose(image))
-    if is_image(image):
-        return arrays.bands_last(_as_array(image))
-    shape = f" of shape {list(image.shape)}" if hasattr(image, "shape") else ""
-    raise UserError(
-        f"{where} is a {type(image).__name__}{shape}. Give one image: Pillow's, an array, a tensor or a path."
-    )
-
-
-def _mask(mask: Any, where: str) -> Content | None:
-    if isinstance(mask, Image.Image) and mask.mode == "P":  # Its values are the palette's indices.
-        file = io.BytesIO()
-        mask.save(file, "PNG", compress_level=1)
-        return file.getvalue()
-    if isinstance(mask, Image.Image):
-        return np.array(mask)
-    return None if mask is None else _content(mask, where)
-
-
-def _from_pillow(image: Image.Image) -> Content:
-    if image.has_transparency_data:  # As an array, its alpha would pass for a band.
-        file = io.BytesIO()
-        image.convert("RGBA").save(file, "PNG", compress_level=0)
-        return file.getvalue()
-    keeps_its_values = image.mode in ("L", "RGB", "F") or image.mode.startswith("I")
-    return arrays.bands_last(np.array(image if keeps_its_values else image.convert("RGB")))
-
-
-def _as_array(values: Any) -> np.ndarray:
-    if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def _identities(records: Iterable[Record]) -> Iterator[object]:

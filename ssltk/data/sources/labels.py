@@ -13,7 +13,8 @@ from ssltk.errors import UserError
 
 # "None", "na" and "Na" are not here: they are a severity, a syllable and an element.
 _MISSING = re.compile(r"NA|<NA>|\\N|#(?:DIV/0!|VALUE!|REF!|NUM!|NAME\?)|(?i:#?n/a|nan|null|unlabell?ed)")
-_UNLABELLED = re.compile(r"(?i:unlabell?ed)")
+# CVAT and Datumaro write no_label, FiftyOne _unlabeled, and Roboflow Unlabeled.
+_UNLABELLED = re.compile(r"(?i:_?(un|not?[ _-]?)(labels?|labell?ed|annotated)([ _-]?(images|data))?)")
 # Three zeros are left alone, since "1,000" and "1.000" may each be a thousand.
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
 # The exponent's sign is required, since 2E10 is a well of a plate.
@@ -66,10 +67,8 @@ def are_measurements(stored: Iterable[Counter[str]]) -> bool:
     return 10 * sum(map(is_number, seen)) >= 9 * len(seen) and 3 * len(fractional) > len(seen)
 
 
-def several(value: object) -> tuple[str, ...]:
-    """The names in a list, or in a text with "|" between them."""
-    items = value if isinstance(value, list | tuple) else value.split("|") if isinstance(value, str) else []
-    return tuple(dict.fromkeys(filter(None, map(clean_name, items))))
+def means_unlabelled(folder: str) -> bool:
+    return bool(_UNLABELLED.fullmatch(folder))
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,8 @@ class Naming:
         if self.spelling != "auto":
             return stored if self.spelling == "exact" else normalised(stored)
         if exact or stored in self.folders:
-            return None if _UNLABELLED.fullmatch(stored) else stored
+            is_none = means_unlabelled(stored) and not (self._is_about_labels and stored.lower().startswith("no"))
+            return None if is_none else stored
         name = normalised(stored)
         return self._folder_by_meaning.get(name, name)
 
@@ -135,6 +135,11 @@ class Naming:
         if self.minus_one != "auto":
             return self.minus_one == "class"
         return self.spelling == "exact" or _meaning_of_minus_one(self.stored_labels()) == "class"
+
+    @cached_property
+    def _is_about_labels(self) -> bool:
+        """Beside `label` or `crooked_label`, as on a line that fills bottles, `no_label` is a class."""
+        return any(re.search(r"(?i)labels?(?![a-z])", x) and not means_unlabelled(x) for x in self.folders)
 
     @cached_property
     def _folder_by_meaning(self) -> dict[str | None, str]:

@@ -14,6 +14,10 @@ Folder = tuple[str, ...]
 FILLER = {"images", "image", "img", "imgs", "jpegimages", "pics", "pictures", "photos", "files", "data", "set"}
 _PORTIONS = {"part", "batch", "shard", "chunk"}
 _MAY_BE_CLASSES = {"part", "batch", "set"}
+_OF_A_BAND = re.compile(
+    r"(.*[/_.-]|)((?:b|band|ch|channel|w)_?\d\d?a?|red|green|blue|yellow|nir|dapi|vv|vh)\.(?:tiff?|png|jp2)",
+    re.IGNORECASE,
+)
 _LAYOUTS = (
     'Set the layout (data.layout, --layout) to "flat" for no labels, or to "class", "domain", "domain/class" or '
     '"class/domain" for the top levels.'
@@ -69,6 +73,19 @@ def refuse_splits(where: str, folders: Iterable[Folder]) -> None:
                 f"{'/'.join((where, *parent))} holds the splits {_some(names)}. Name one of them, as in "
                 f"'{where}#{example}', or set the layout (data.layout, --layout) to \"flat\" for no labels."
             )
+
+
+def refuse_bands_apart(where: str, images: Collection[str]) -> None:
+    scenes = defaultdict(list)
+    for match in filter(None, map(_OF_A_BAND.fullmatch, images)):
+        scenes[match[1]].append(match[0])
+    whole = [files for files in scenes.values() if len(files) > 1]
+    if 2 * sum(map(len, whole)) > len(images):
+        raise UserError(
+            f"cannot tell whether {whole[0][0]} and {whole[0][1]} in {where} are two images, or two bands of one. "
+            "Stack bands into one TIFF for each image, as `gdal_merge -separate` does. For images, set the layout "
+            '(data.layout, --layout) to "flat", or to what the folders mean.'
+        )
 
 
 def children_of(folders: Iterable[Folder]) -> dict[Folder, set[str]]:

@@ -11,6 +11,7 @@ from ssltk import files, urls
 from ssltk.data.records import Counts, in_order
 from ssltk.data.sources import remote
 from ssltk.data.sources.parts import Part
+from ssltk.data.sources.retries import Absent
 from ssltk.errors import UserError
 
 NAME = "manifest.json"
@@ -67,7 +68,7 @@ def _read(location: str, query: str) -> bytes:
                 start = file.read(1 << 10)
                 # Some servers answer every name with the same file.
                 return start + file.read() if start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{" else b""
-        except remote.Absent:
+        except Absent:
             continue
     return b""
 

@@ -12,7 +12,7 @@ from ssltk import urls
 from ssltk.data.records import Content
 from ssltk.data.sources import remote, splits
 from ssltk.data.sources.parts import Options, Part, Records
-from ssltk.data.sources.tables import columns
+from ssltk.data.sources.tables import columns, label_lists
 from ssltk.errors import UserError
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def open_parquet(sizes: dict[str, int | None], options: Options) -> list[Part]:
 def holds_images(location: str) -> bool:
     """If not, it may be a table of paths."""
     with _opened(location) as file:
-        return any(_holds_bytes(field.type) for field in file.schema_arrow)
+        return any(_holds_bytes(getattr(field.type, "value_type", field.type)) for field in file.schema_arrow)
 
 
 def rows_of(name: str, content: bytes) -> list[dict[str, Any]]:
@@ -95,6 +95,11 @@ def _roles(name: str, file: "pyarrow.parquet.ParquetFile", options: Options) -> 
 
     schema = file.schema_arrow
     images = [field.name for field in schema if _holds_bytes(field.type)]
+    if lists := [x.name for x in schema if not images and _holds_bytes(getattr(x.type, "value_type", x.type))]:
+        raise UserError(
+            f"in {name}, the column {lists[0]} holds a list of images in each row. "
+            "Write it again with one image a row, as pandas' DataFrame.explode does."
+        )
     if not images:
         raise UserError(f"{name} holds no images: its columns are {', '.join(schema.names)}.")
     features = _features(file)
@@ -134,6 +139,8 @@ def _named_rows(file: "pyarrow.parquet.ParquetFile", roles: dict[str, str]) -> I
     features = _features(file)
     names = {role: columns.class_names_in(features.get(column, {})) for role, column in roles.items()}
     wanted = list(dict.fromkeys(roles.values()))
+    role = "labels" if "labels" in roles else "label"
+    flags = role in roles and not names[role] and _has_flags(file, roles[role])
     # One row group at a time: pyarrow keeps what it has read for as long as its iterator lives.
     for group in range(file.num_row_groups):
         facts = file.metadata.row_group(group)
@@ -141,7 +148,16 @@ def _named_rows(file: "pyarrow.parquet.ParquetFile", roles: dict[str, str]) -> I
         for batch in file.iter_batches(rows, row_groups=[group], columns=wanted, use_threads=False):
             values = batch.to_pydict()
             for index in range(batch.num_rows):
-                yield {role: columns.by_name(values[column][index], names[role]) for role, column in roles.items()}
+                cells = {role: values[column][index] for role, column in roles.items()}
+                cells = label_lists.marked(cells) if flags else cells
+                yield {role: columns.by_name(cell, names[role]) for role, cell in cells.items()}
+
+
+def _has_flags(file: "pyarrow.parquet.ParquetFile", column: str) -> bool:
+    if not hasattr(file.schema_arrow.field(column).type, "value_type"):
+        return False
+    first = next(file.iter_batches(256, columns=[column], use_threads=False), None)
+    return first is not None and label_lists.are_flags(first.column(0).to_pylist())
 
 
 @contextmanager

@@ -12,7 +12,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ssltk import urls
+from ssltk.data import decoder, extras
 from ssltk.data.records import Content, Counts, Record
+from ssltk.data.sources.filenames import suffix_of
 from ssltk.data.sources.labels import Naming, normalised, number_in
 from ssltk.errors import UserError
 
@@ -38,6 +40,8 @@ class Options:
     """Those named after "#", which must exist."""
     columns: Mapping[str, str | int] = field(default_factory=dict)
     root: str | None = None
+    layout_is_given: bool = False
+    """Commands that need no labels also read a source as flat, unasked."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,6 +75,8 @@ class Part(ABC):
     key_prefix: str = ""
     naming: Naming = field(default_factory=Naming)
     hide: Callable[[Record], bool] | None = None
+    by_patient: bool = False
+    """Whether a DICOM file that has no group is in its patient's."""
 
     @abstractmethod
     def read(self, seed: int | None = None) -> Records:
@@ -138,7 +144,7 @@ class Part(ABC):
 
         with closing(stored_records):
             for stored in read_through():
-                record = self._named(stored)
+                record = self._named(self._grouped(stored))
                 if self.hide and record.is_annotated and self.hide(record):
                     stored, record = _unlabelled(stored), _unlabelled(record)
                 counts.add(stored)
@@ -151,6 +157,10 @@ class Part(ABC):
     @property
     def _labels_are_values(self) -> bool:
         return self.naming.measurements and not self.exact_names
+
+    def _grouped(self, record: Record) -> Record:
+        patient = self.by_patient and not record.group and decoder.patient_of(record.content)
+        return replace(record, group=patient) if patient else record
 
     def _named(self, record: Record) -> Record:
         if record.label and self._labels_are_values:
@@ -205,7 +215,7 @@ class Indexed(Part):
             order = (index for index in order if self._named(self.entry(index)).domain == domain)
         for number, index in enumerate(order):
             if wanted(number):
-                record = self._named(self.loaded(index, self.entry(index)))
+                record = self._named(self._grouped(self.loaded(index, self.entry(index))))
                 hidden = self.hide and record.is_annotated and self.hide(record)
                 yield number, _unlabelled(record) if hidden else record
 
@@ -225,6 +235,7 @@ class Files(Indexed):
 
     @classmethod
     def of(cls, location: str, listed: Sequence[Record], **facts: Any) -> Self:
+        extras.require({suffix_of(record.key) for record in listed})
         return cls(location=location, listed=listed, length=len(listed), stored=Counts.of(listed), **facts)
 
     def entry(self, index: int) -> Record:

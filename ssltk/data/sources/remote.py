@@ -1,30 +1,26 @@
 """Open a file's bytes, wherever it is. No name ever starts a program, and no message holds a secret."""
 
+import atexit
 import io
 import os
-import time
-from collections.abc import Callable, Sequence
+import shutil
+import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from email.utils import mktime_tz, parsedate_tz
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any
 from urllib.parse import quote
 
 import fsspec
 
-from ssltk import urls
+from ssltk import console, urls
+from ssltk.data.sources.retries import Absent, anonymous, retrying
 from ssltk.errors import UserError
 
 EXTRAS = {"http": "", "https": "", "hf": "", "s3": "s3", "gs": "gs"}
-ATTEMPTS = 6
-FIRST_PAUSE_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 300
 STALL_SECONDS = 30
 _CHUNK_BYTES = 1 << 20
-Result = TypeVar("Result")
-
-
-class Absent(UserError):
-    """There is no such file, or none for this user. Asking again would not help."""
+_on_disk: dict[object, str] = {}
 
 
 def is_url(location: str) -> bool:
@@ -63,7 +59,7 @@ def filesystem(url: str) -> Any:
             timeout = ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
             # Unless it is told that a URL is `encoded`, it rewrites the escapes, which breaks a signature.
             return fsspec.filesystem(scheme, encoded=True, client_kwargs={"timeout": timeout, "trust_env": True})
-        return fsspec.filesystem(scheme)
+        return fsspec.filesystem(scheme, anon=True) if scheme in anonymous else fsspec.filesystem(scheme)
     except ImportError:
         raise UserError(f"reading {scheme}:// needs the extra ssltk[{EXTRAS[scheme]}].") from None
 
@@ -75,6 +71,27 @@ def open_bytes(location: str) -> io.BufferedReader:
         return open(location, "rb")
     except OSError as error:
         raise Absent(f"cannot read {location}: {error.strerror}.") from None
+
+
+def on_disk(location: str) -> str:
+    """For a file that is read in any order. One at a URL is fetched once, and kept until the program ends."""
+    if not is_url(location):
+        return location
+    with _Download(location) as download:
+        identity = location, download.size(), download.version
+        if identity not in _on_disk:
+            folder = tempfile.mkdtemp(prefix="ssltk-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+            megabytes = download.total and download.total >> 20
+            try:
+                with open(f"{folder}/copy", "wb") as file, console.progress("MiB fetched", megabytes) as advance:
+                    for chunk in iter(partial(io.BufferedReader(download).read, _CHUNK_BYTES), b""):
+                        advance(file.write(chunk) >> 20)
+            except OSError as error:
+                problem = f"cannot fetch {urls.cleaned(location)} into {folder}: {error.strerror}"
+                raise UserError(f"{problem}. TMPDIR names another folder.") from None
+            _on_disk[identity] = file.name
+    return _on_disk[identity]
 
 
 def size_of(location: str) -> int | None:
@@ -100,19 +117,21 @@ def canonical(url: str) -> str:
 
 def list_files(url: str, pattern: bool) -> dict[str, int | None]:
     """The URL and the size of each file that matches a pattern, or that lies under a folder."""
-    files, scheme = filesystem(url), url.partition("://")[0]
-    found = _retrying(url, lambda: (files.glob if pattern else files.find)(url, detail=True))
+    scheme = url.partition("://")[0]
+    found = retrying(url, lambda: getattr(filesystem(url), "glob" if pattern else "find")(url, detail=True))
     return {f"{scheme}://{name}": found[name].get("size") for name in sorted(found) if found[name]["type"] == "file"}
 
 
 class _Download(io.RawIOBase):
-    """A download that carries on from the same byte after its connection drops."""
+    """A download that carries on from the same byte after its connection drops, unless the file has changed."""
 
     def __init__(self, url: str) -> None:
         self.stream: Any = None
-        self.url, self.filesystem = url, filesystem(url)
+        self.url = url
         self.offset = self.stream_offset = 0
         self.total: int | None = None
+        self.version: str | None = None
+        """Its ETag or, failing that, its date."""
         self.ignores_ranges = False
 
     def readable(self) -> bool:
@@ -123,7 +142,7 @@ class _Download(io.RawIOBase):
 
     def size(self) -> int | None:
         if self.total is None:
-            _retrying(self.url, self._connect, self._disconnect)
+            retrying(self.url, self._connect, self._disconnect)
         return self.total
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -135,7 +154,7 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self.total is not None and self.offset >= self.total:
             return 0
-        chunk = _retrying(self.url, lambda: self._read(len(buffer)), self._disconnect)
+        chunk = retrying(self.url, lambda: self._read(len(buffer)), self._disconnect)
         buffer[: len(chunk)] = chunk
         self.offset = self.stream_offset = self.offset + len(chunk)
         return len(chunk)
@@ -159,21 +178,34 @@ class _Download(io.RawIOBase):
 
     def _connect(self) -> None:
         self._disconnect()
-        if is_http(self.url):
-            headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={self.offset}-"} if self.offset else {})
-            address = quote(self.url, safe="%/:?#[]@!$&'()*+,;=")
-            # A size spares fsspec a request that asks for it, and a stream never uses it.
-            self.stream = self.filesystem.open(address, "rb", block_size=0, size=1, headers=headers)
-            response = self.stream.r
-            self.stream_offset = self.offset if response.status == 206 else 0
-            self.ignores_ranges = self.stream_offset != self.offset
-            is_whole = response.status != 206 and "Content-Encoding" not in response.headers
-            total = response.content_length if is_whole else None
-        else:
-            self.stream = self.filesystem.open(self.url, "rb")
-            self.stream.seek(self.offset)
-            self.stream_offset, total = self.offset, self.stream.size
-        self.total = total if self.total is None else self.total
+        total, version = self._open_http() if is_http(self.url) else self._open_object()
+        if any(None not in pair and pair[0] != pair[1] for pair in ((total, self.total), (version, self.version))):
+            raise UserError(f"{urls.cleaned(self.url)} was replaced while it was being read. Start again.")
+        self.total, self.version = total if self.total is None else self.total, self.version or version
+
+    def _open_http(self) -> tuple[int | None, str | None]:
+        headers = {"Accept-Encoding": "identity"}
+        if self.offset:
+            headers["Range"] = f"bytes={self.offset}-"
+            if self.version and not self.version.startswith("W/"):  # A weak ETag never matches.
+                headers["If-Range"] = self.version
+        address = quote(self.url, safe="%/:?#[]@!$&'()*+,;=")
+        # A size spares fsspec a request that asks for it, and a stream never uses it.
+        self.stream = filesystem(self.url).open(address, "rb", block_size=0, size=1, headers=headers)
+        response = self.stream.r
+        self.stream_offset = self.offset if response.status == 206 else 0
+        self.ignores_ranges = self.stream_offset != self.offset
+        stated = response.headers.get("Content-Range", "").rpartition("/")[2]
+        is_whole = response.status != 206 and "Content-Encoding" not in response.headers
+        total = response.content_length if is_whole else int(stated) if stated.isdecimal() else None
+        return total, response.headers.get("ETag") or response.headers.get("Last-Modified")
+
+    def _open_object(self) -> tuple[int | None, str | None]:
+        files = filesystem(self.url)
+        self.stream = files.open(_at_one_commit(files, self.url) if self.url.startswith("hf://") else self.url, "rb")
+        self.stream.seek(self.offset)
+        self.stream_offset, facts = self.offset, self.stream.details
+        return self.stream.size, facts.get("ETag") or facts.get("etag")
 
     def _disconnect(self) -> None:
         stream, self.stream = self.stream, None
@@ -181,33 +213,17 @@ class _Download(io.RawIOBase):
             stream.close()
 
 
-def _retrying(url: str, request: Callable[[], Result], recover: Callable[[], None] = lambda: None) -> Result:
-    attempt = 0
-    while True:
-        try:
-            return request()
-        except Exception as error:  # Each of fsspec's back ends has its own family of errors.
-            recover()
-            cause = error.__cause__ or error
-            response = getattr(cause, "response", cause)
-            status = getattr(response, "status", None) or getattr(response, "status_code", None)
-            reason = str(cause).replace(url, urls.cleaned(url))
-            message = urls.cleaned(f"cannot read {urls.cleaned(url)}: {type(cause).__name__}: {reason}")
-            if isinstance(cause, FileNotFoundError | PermissionError) or status in (400, 401, 403, 404, 410):
-                raise Absent(message) from None
-            pause = max(FIRST_PAUSE_SECONDS * 2**attempt, _retry_after(getattr(response, "headers", None) or {}))
-            attempt += 1
-            if pause > LONGEST_PAUSE_SECONDS:
-                raise UserError(f"{message}. The server asks for a wait of {pause:,.0f} s. Try again then.") from None
-            if attempt == ATTEMPTS:
-                raise UserError(message) from None
-        time.sleep(pause)
+def _at_one_commit(files: Any, url: str) -> str:
+    """The Hub is read a block at a time, and a branch may move between two of them."""
+    path = files.resolve_path(url)
+    if getattr(path, "repo_type", None) != "dataset":
+        return url
+    commit = _commit(files, path.repo_id, path.revision)
+    return f"hf://datasets/{path.repo_id}@{commit}/{path.path_in_repo}" if commit else url
 
 
-def _retry_after(headers: Any) -> float:
-    """The header gives either seconds or a date."""
-    value = headers.get("Retry-After", "").strip()
-    if value.isdecimal():
-        return float(value)
-    date = parsedate_tz(value)
-    return mktime_tz(date) - time.time() if date else 0
+@cache
+def _commit(files: Any, name: str, revision: str) -> str | None:
+    from huggingface_hub import HfApi
+
+    return HfApi(files.endpoint, files.token).dataset_info(name, revision=revision).sha

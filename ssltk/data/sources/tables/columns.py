@@ -6,8 +6,9 @@ from typing import Any
 
 from ssltk.data import decoder
 from ssltk.data.records import Content, Record, clean_name, opaque
-from ssltk.data.sources.labels import normalised, number_in, several
+from ssltk.data.sources.labels import normalised, number_in
 from ssltk.data.sources.parts import Options
+from ssltk.data.sources.tables.label_lists import several
 from ssltk.errors import UserError, unknown
 
 ROLES = ("path", "label", "labels", "difficult", "domain", "split", "group", "value", "mask")
@@ -175,6 +176,9 @@ def record_of(
         label, labels = None, label
     elif isinstance(labels, int | float):
         label, labels = labels if label is None else label, None
+    where = f"{shard}: {key}" if shard else key
+    if isinstance(labels, list | tuple) and any(isinstance(x, float) and x % 1 for x in labels):
+        raise UserError(f"{where}: its labels are a list of fractions. Give names, or a 0 or 1 for each class.")
     group = clean_name(cells.get("group"))
     return Record(
         key,
@@ -186,6 +190,6 @@ def record_of(
         path=clean_name(path),
         shard=shard,
         group=opaque(group and normalised(group)),
-        value=number_in(cells.get("value"), f"{shard}: {key}" if shard else key),
+        value=number_in(cells.get("value"), where),
         mask=cells.get("mask"),
     )

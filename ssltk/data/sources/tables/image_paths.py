@@ -2,14 +2,17 @@
 
 import os
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from unicodedata import normalize
+from urllib.parse import unquote
 
+from ssltk import urls
 from ssltk.data import decoder
-from ssltk.data.sources import splits
+from ssltk.data.sources import layouts, splits
 from ssltk.data.sources.filenames import is_litter, suffix_of
 from ssltk.data.sources.labels import normalised
 from ssltk.errors import UserError
@@ -18,7 +21,17 @@ _SEARCH_DEPTH, _SEARCH_FOLDERS = 3, 20_000
 
 
 def as_path(cell: object) -> str:
-    return posixpath.normpath(str(cell).replace("\\", "/"))
+    """Of a URL, only its path. Label Studio names a local file in the query."""
+    text = str(cell)
+    if "/local-files/?d=" in text:
+        text = "/" + unquote(text.partition("?d=")[2])
+    elif "://" in text:
+        text = unquote(re.sub(r"^.*?://[^/]*|[?#].*", "", urls.cleaned(text)))
+    return posixpath.normpath(text.replace("\\", "/"))
+
+
+def is_absolute(path: str) -> bool:
+    return bool(re.match(r"/|[A-Za-z]:/", path))
 
 
 class Names:
@@ -66,6 +79,11 @@ class Disk:
                 found["/".join(above[:start])].append(file)
         return found
 
+    def has(self, cell: str) -> bool:
+        path = as_path(cell)
+        end = posixpath.basename(path) if is_absolute(path) else path
+        return bool(cell) and bool(self.find(path) or self.search(end))
+
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         found, level = defaultdict(list), [""]
@@ -107,6 +125,8 @@ def locate(table: Path, disk: Disk, paths: Sequence[str], hints: Sequence[str]) 
     direct = [disk.find(path) for path in paths]
     if 2 * sum(map(bool, direct)) >= len(paths):
         return direct, []
+    if all(map(is_absolute, paths)) and (moved := _moved(disk, paths)):
+        return locate(table, disk, moved[1], [hint or moved[0] for hint in hints])
     searched = [
         _suited(disk.search(path), splits.role_of(hint) or splits.role_of(table.stem))
         for path, hint in zip(paths, hints, strict=True)
@@ -128,6 +148,19 @@ def locate(table: Path, disk: Disk, paths: Sequence[str], hints: Sequence[str]) 
             f"Say which folder its paths start from, as in data.root={first}."
         )
     return [next(iter(found.values()), []) for found in searched], sorted(covered)
+
+
+def _moved(disk: Disk, paths: Sequence[str]) -> tuple[str, list[str]] | None:
+    """Paths of another machine, or of a labelling tool's server, without as few of their shared folders as need be.
+
+    It first gives the last two folders that were dropped, which may name a split.
+    """
+    shared = layouts.shared_by(map(layouts.folder_of, paths))
+    for depth in range(1, len(shared) + 1):
+        rest = [path.split("/", depth)[depth] for path in paths]
+        if any(disk.find(path) or disk.search(path) for path in rest[:20]):
+            return "/".join(shared[:depth][-2:]), rest
+    return None
 
 
 def _suited(found: dict[str, list[str]], role: str | None) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from typing import Any
 from ssltk.data import decoder
 from ssltk.data.sources.filenames import is_parquet, suffix_of
 from ssltk.data.sources.tables import columns
+from ssltk.data.sources.tables.image_paths import as_path
 from ssltk.errors import UserError
 
 _DELIMITERS = ",;\t| "
@@ -33,6 +34,10 @@ class Table:
     """Each row's line, and as many cells as the header has."""
     has_header: bool = True
     notes: list[str] = field(default_factory=list)
+
+    def key_of(self, position: int) -> str:
+        """How `data.columns` names a column."""
+        return f'"{self.header[position]}"' if self.has_header else str(position)
 
 
 def read_rows(name: str, content: bytes, named: Mapping[str, str | int], is_image: Callable[[str], object]) -> Table:
@@ -160,7 +165,7 @@ def _with_whole_path(cells: list[str]) -> list[str]:
 
 
 def has_extension(cell: str) -> bool:
-    return suffix_of(cell) in decoder.SUFFIXES
+    return suffix_of(as_path(cell) if "?" in cell else cell) in decoder.SUFFIXES
 
 
 def _trimmed(row: list[str]) -> list[str]:

@@ -1,17 +1,16 @@
-"""Decide what each column of a table is for, and read its rows accordingly."""
+"""Decide what each column of a table is for."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 
-from ssltk.data.records import Record, clean_name
+from ssltk.data.records import clean_name
 from ssltk.data.sources import splits
 from ssltk.data.sources.labels import is_number, normalised
 from ssltk.data.sources.parts import Options
-from ssltk.data.sources.tables import columns
-from ssltk.data.sources.tables.image_paths import as_path
+from ssltk.data.sources.tables import columns, label_lists
 from ssltk.data.sources.tables.parser import NoHeader, Table, has_extension
 from ssltk.errors import UserError
 
@@ -25,17 +24,10 @@ class NoLabels(UserError):
     """The table has more than paths, but none of it is known to be a label."""
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    line: int
-    record: Record
-    """Its key is the path as the table gives it."""
-    split: str | None = None
-    mask: str | None = None
-
-
-def interpret(table: Table, options: Options, is_image: Callable[[str], object]) -> tuple[list[Row], list[str]]:
-    """The rows, and notes on the columns."""
+def assign(
+    table: Table, options: Options, is_image: Callable[[str], object]
+) -> tuple[Table, dict[str, int], list[int]]:
+    """The table without its stray rows, each role's position, and the positions of the columns that are classes."""
     named = _named_columns(table, options)
     listed = str(named.get("labels", "")).split("|")
     classes = [columns.position_of(table.name, table.header, name) for name in listed] if listed[1:] else []
@@ -50,39 +42,7 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
         classes = _class_columns(table, found, options)
         if not classes and not found.keys() & {"domain", "mask"}:
             _take_the_only_label(table, found, options)
-    marked = [[table.header[at] for at in classes if _flag(cells[at]) in _YES] for _, cells in table.rows]
-    several = any(len(names) > 1 for names in marked)
-    rows = []
-    for (line, cells), names in zip(table.rows, marked, strict=True):
-        by_role = {role: cells[position] for role, position in found.items()}
-        if by_role["path"] in (None, ""):
-            raise UserError(f"{table.name}, line {line}: the row has no path. Fill it in, or delete the row.")
-        if "://" in str(by_role["path"]):
-            raise UserError(
-                f"{table.name}, line {line}: the image is at a URL. Download the images, and list their paths."
-            )
-        if any("\n" in cell for cell in by_role.values() if isinstance(cell, str)):
-            raise UserError(
-                f"{table.name}, line {line}: a name runs over several lines. "
-                "Keep line breaks out of names, and close every quote."
-            )
-        if classes:
-            by_role["label"] = names if several else next(iter(names), None)
-        mask = clean_name(by_role.pop("mask", None))
-        record = columns.record_of(as_path(by_role["path"]), b"", by_role, f"{table.name}, line {line}")
-        split = splits.name_in(by_role["split"]) if "split" in by_role else None
-        rows.append(Row(line, replace(record, shard=None), split, as_path(mask) if mask and normalised(mask) else None))
-    if "labels" in found and "label" not in found:
-        rows = _with_single_labels(rows)
-    notes = [f"a column for each of {len(classes):,} classes"] if classes else []
-    return rows, table.notes + notes + columns.describe(table.header, found, classes)
-
-
-def _with_single_labels(rows: list[Row]) -> list[Row]:
-    """A column named `labels` often has only one in each row, which every evaluator can then use."""
-    if any(len(row.record.classes) > 1 for row in rows):
-        return rows
-    return [replace(row, record=replace(row.record, label=next(iter(row.record.classes), None))) for row in rows]
+    return table, found, classes
 
 
 def _named_columns(table: Table, options: Options) -> dict[str, str | int]:
@@ -168,7 +128,7 @@ def _class_columns(table: Table, found: dict[str, int], options: Options) -> lis
     flags = [at for at in flags if any(_flag(cells[at]) for _, cells in table.rows)]
     if len(flags) < 2:
         return []
-    one_hot = all(sum(_flag(cells[at]) in _YES for at in flags) == 1 for _, cells in table.rows)
+    one_hot = all(sum(is_marked(cells[at]) for at in flags) == 1 for _, cells in table.rows)
     rivals = [at for at in left if at not in flags and 1 < _distinct(table, at) <= len(table.rows) / 2]
     if one_hot and rivals and options.layout != "flat":
         marked, other = "|".join(table.header[at] for at in flags), table.header[rivals[0]]
@@ -197,11 +157,12 @@ def _take_the_only_label(table: Table, found: dict[str, int], options: Options) 
     ]
     if "split" in found and not guesses:
         return
-    example = f'"{names[0]}"' if table.has_header else names[0]
+    listing = [at for at in left if label_lists.separator_in(cells[at] for _, cells in table.rows)]
+    role, example = ("labels" if listing else "label"), table.key_of((listing or left)[0])
     raise NoLabels(
         f"cannot tell which column of {table.name} is the label: it has {', '.join(names[:12])}."
         + (f" Did you mean '{guesses[0]}'?" if guesses else "")
-        + f' Name it, as in data.columns = {{label = {example}}}, or set label = "" for none.'
+        + f' Name it, as in data.columns = {{{role} = {example}}}, or set label = "" for none.'
     )
 
 
@@ -234,6 +195,10 @@ def _say_the_same(table: Table, first: int, second: int) -> bool:
     return _distinct(table, second) == 1 or _distinct(table, first) == _distinct(table, second) == _distinct(
         table, first, second
     )
+
+
+def is_marked(cell: object) -> bool:
+    return _flag(cell) in _YES
 
 
 def _flag(cell: object) -> str | None:

@@ -16,7 +16,8 @@ from ssltk.data.sources.labels import normalised
 from ssltk.data.sources.parts import Files, Options
 from ssltk.data.sources.tables import image_paths
 from ssltk.data.sources.tables.parser import NoHeader, Table, from_objects, read_rows
-from ssltk.data.sources.tables.roles import NoLabels, Row, interpret
+from ssltk.data.sources.tables.roles import NoLabels
+from ssltk.data.sources.tables.rows import Row, interpret
 from ssltk.errors import UserError
 
 SUFFIXES = ("csv", "tsv", "tab", "txt", "jsonl", "ndjson")
@@ -61,12 +62,8 @@ def _open(file: Path, read: Callable[[Callable[[str], bool]], Table], options: O
     disk = image_paths.Disk(Path(options.root) if options.root else file.parent)
     if not os.path.isdir(disk.root):
         raise UserError(f"data.root: there is no folder {disk.root}.")
-
-    def is_image(cell: str) -> bool:
-        return bool(cell) and bool(disk.find(image_paths.as_path(cell)) or disk.search(image_paths.as_path(cell)))
-
-    table = read(is_image)
-    rows, notes = interpret(table, options, is_image)
+    table = read(disk.has)
+    rows, notes = interpret(table, options, disk.has)
     chosen = _choose_split(table.name, rows, options)
     if not chosen:
         splits.refuse_named(table.name, options)
@@ -138,6 +135,11 @@ def _choose_split(name: str, rows: Sequence[Row], options: Options) -> splits.Ch
 
 def _one_each(name: str, rows: Sequence[Row], matches: Sequence[list[str]], root: Path) -> list[str]:
     missing = [row for row, found in zip(rows, matches, strict=True) if not found]
+    if missing and missing[0].is_url:
+        raise UserError(
+            f"{name}, line {missing[0].line}: the image is at a URL. "
+            "Download the images, and name their folder in data.root."
+        )
     if missing:
         others = f", nor for {len(missing) - 1:,} more rows" if missing[1:] else ""
         raise UserError(
