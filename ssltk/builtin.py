@@ -3,7 +3,7 @@
 from ssltk.constraints import anchor, koleo, sigreg
 from ssltk.constraints import distill as distill_constraint
 from ssltk.constraints import supervised as supervised_constraint
-from ssltk.encoders.adapter import TimmEncoder
+from ssltk.encoders.adapter import TimmEncoder, TransformersEncoder
 from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, svm
 from ssltk.heads import (
     aet,
@@ -52,7 +52,7 @@ def ssltk_view_generators() -> dict[str, type]:
 
 @hookimpl
 def ssltk_encoders() -> dict[str, type]:
-    return {"timm": TimmEncoder}
+    return {"timm": TimmEncoder, "transformers": TransformersEncoder}
 
 
 @hookimpl

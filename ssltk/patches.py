@@ -1,6 +1,6 @@
 """Ways round faults in other libraries. Each says what would retire it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -76,6 +76,23 @@ def orthogonalising_in_fp32() -> Iterator[None]:
         yield
     finally:
         muon.zeropower_via_newtonschulz = usual
+
+
+@contextmanager
+def watching_timm_load(hook: Callable[[nn.Module, Any], None]) -> Iterator[None]:
+    """`hook` gets the keys that did not match, which timm only logs once it drops a classifier. Until it raises."""
+    builder: Any = import_module("timm.models._builder")
+    usual = builder.load_pretrained
+
+    def load(model: nn.Module, *args: Any, **options: Any) -> None:
+        with model.register_load_state_dict_post_hook(hook):
+            usual(model, *args, **options)
+
+    builder.load_pretrained = load
+    try:
+        yield
+    finally:
+        builder.load_pretrained = usual
 
 
 def start_momentum_at_zero(optimizer: torch.optim.SGD) -> None:

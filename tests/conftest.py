@@ -89,3 +89,12 @@ def install(tmp_path, monkeypatch):
         sys.modules.pop(package, None)
 
     return lay_out
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """These tests run only when they are asked for, so a missing library is a failure."""
+    report = yield
+    if report.skipped and item.get_closest_marker("libraries"):
+        report.outcome = "failed"
+    return report

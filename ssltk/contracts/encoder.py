@@ -24,11 +24,15 @@ class Encoder(nn.Module):
     """Whether it starts from useful weights, which training should disturb gently."""
     size: int = 0
     """The side at which it is scored and exported. 0 stands for the first view's."""
+    frame: tuple[int, int] | None = None
+    """The height and width at which it is scored, if that is no square. `size` is the longer of them."""
     patch_size: int | None = None
     """The side of the square patches that `forward_masked` can hide, if it has any."""
     crop_pct: float = 1.0
     """The share of an image's shorter side that evaluation keeps."""
     crop_mode: str = "center"
+    border: tuple[float, ...] = (0.485, 0.456, 0.406)
+    """Each channel's value around an image, where `crop_mode` is "border"."""
     interpolation: str = "bicubic"
     framing: FramingName = "auto"
     """ "centre" cuts each image as above, "whole" stretches it, and "auto" stretches one over twice as long as wide."""

@@ -1,28 +1,28 @@
-"""Any timm model as an encoder."""
+"""Any model of timm or transformers, or any module, as an encoder."""
 
 import copy
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 import safetensors.torch
 import torch
 from pydantic import Field, PositiveInt
 from timm.data import resolve_model_data_config
-from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
 from ssltk import console
 from ssltk.contracts.context import Context
-from ssltk.contracts.encoder import WEIGHTS, Encoder, FramingName, no_patches, plain_weights
+from ssltk.contracts.encoder import WEIGHTS, Encoder, FramingName, no_patches
 from ssltk.encoders import frozen_stages
 from ssltk.encoders.fusion import fused
 from ssltk.encoders.hidden_patches import Masking, check_divides, patch_side
+from ssltk.encoders.model_names import find_model, source_of
 from ssltk.encoders.modules import TICKET, ModuleSource, module_of
 from ssltk.encoders.stages import LayerReader
-from ssltk.encoders.timm_models import ModelSource, find_model, find_stock_model
+from ssltk.encoders.timm_models import ModelSource
+from ssltk.encoders.transformers_models import TransformersSource
 from ssltk.encoders.whitening import add_whitening
 from ssltk.errors import UserError
 from ssltk.recipe.model_folders import LOCAL
@@ -31,7 +31,7 @@ from ssltk.recipe.model_folders import LOCAL
 class TimmEncoder(Encoder):
     """A timm `model`, built with `args`. Its layers are "patches", timm's feature stages, and the modules in `layers`.
 
-    `model` is timm's name for it, or the folder of a run or an export. `pretrained` is on by default when that names
+    `model` is timm's name for it, a repository of the Hub, or a folder. `pretrained` is on by default when that names
     weights, as a folder, hf-hub: or a tag such as resnet18.a1_in1k does. `size` is the side at which it is scored and
     exported: by default the first view's, and "best" is the one that its weights suit. `crop_pct` is the share of the
     shorter side that evaluation keeps: by default a pretrained model's own, and otherwise all of it. `framing` is
@@ -71,7 +71,9 @@ class TimmEncoder(Encoder):
         self.channels, self.args, self.layers, self.layer_decay = context.channels, args, layers, layer_decay
         self.whiten, self.framing = whiten, framing
         self.freeze_norm = self.pretrained if freeze_norm is None else freeze_norm
-        other_sizes = context.any_size or any(side != self.size for side in context.views.values())
+        height, width = source.config["input_size"][1:]
+        self.frame = (height, width) if height != width and self.size == source.best_size else None
+        other_sizes = context.any_size or height != width or any(side != self.size for side in context.views.values())
         self.model: Any = source.create(self.pretrained, args, self.size, self.channels, other_sizes)
         self._set_preprocessing(crop_pct)
         self.reader = LayerReader(self.model, layers, is_stock=isinstance(source, ModelSource))
@@ -128,9 +130,9 @@ class TimmEncoder(Encoder):
         source = self.source
         if not self.pretrained or isinstance(source, ModuleSource) or self.size == source.best_size:
             return self
-        options: dict[str, Any] = {"model": source.module or source.name, "args": self.args, "layers": self.layers}
+        options: dict[str, Any] = {"model": source, "args": self.args, "layers": self.layers}
         with torch.random.fork_rng(devices=[]):
-            start = TimmEncoder(Context(channels=self.channels, settled=True), pretrained=True, **options)
+            start = type(self)(Context(channels=self.channels, settled=True), pretrained=True, **options)
         start.extras, start.framing = self.extras, self.framing
         return start
 
@@ -138,7 +140,7 @@ class TimmEncoder(Encoder):
     def finished(self, images: Iterable[Tensor]) -> Encoder:
         if not self.whiten:
             return self
-        if isinstance(self.source, ModelSource):
+        if not isinstance(self.source, ModuleSource):
             whitened = copy.deepcopy(self).eval()
             whitened.model.reset_classifier(0)  # A start that was whitened is whitened anew.
             if add_whitening(whitened.model, whitened._features_of(images)):
@@ -154,7 +156,7 @@ class TimmEncoder(Encoder):
         if pretrained and image_side:  # Its filters expect more pixels than small images have.
             image_side = max(2 * image_side, 96)
         side = super().view_size(options, image_side, device)
-        if isinstance(source, ModuleSource):
+        if isinstance(source, ModuleSource) and not source.config.get("fixed_input_size"):
             return side
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             model = source.create(False, options["args"], source.best_size, source.channels, other_sizes=True).eval()
@@ -167,37 +169,28 @@ class TimmEncoder(Encoder):
         return side
 
     def export(self, folder: Path) -> None:
-        safetensors.torch.save_file(plain_weights(self.model), folder / WEIGHTS)
-        if isinstance(self.source, ModuleSource):
-            self.source.remember(folder)
-            return
         framing = {"crop_pct": self.crop_pct, "crop_mode": self.crop_mode, "interpolation": self.interpolation}
-        data_config = {"input_size": (self.channels, self.size, self.size), **framing, **self.normalisation}
-        save_config_for_hf(self.model, str(folder / "config.json"), data_config=data_config)
+        shape = self.channels, *(self.frame or (self.size, self.size))
+        self.source.export(self.model, folder, {"input_size": shape, **framing, **self.normalisation})
 
     @classmethod
     def load(cls, folder: Path, context: Context, options: dict[str, Any]) -> Self:
         context, layers = replace(context, views={}), tuple(options.get("layers", ()))
         if (folder / TICKET).exists():
             module: Any = module_of(folder, options.get("model"))
+            module = found if isinstance(found := source_of(module), ModuleSource) else ModuleSource(module)
             pretrained, crop_pct = options.get("pretrained"), options.get("crop_pct")
             encoder = cls(context, model=module, pretrained=pretrained, layers=layers, crop_pct=crop_pct, freeze=False)
             encoder.model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
             return encoder
         source = find_model(f"{LOCAL}{folder}")
-        own_size = source.config["input_size"][-1]
+        own_size = max(source.config["input_size"][1:])
         size = context.size or own_size
         context = replace(context, size=size, channels=source.channels, settled=size == own_size)
-        return cls(context, model=source.name, layers=layers, freeze=False)
+        return cls(context, model=cast(str, source), layers=layers, freeze=False)
 
     def snippet(self, folder: Path) -> list[str]:
-        if isinstance(self.source, ModuleSource):
-            return [*super().snippet(folder), "module.load_state_dict(weights)"]
-        location = f"{LOCAL}{folder.as_posix()}"
-        return [
-            "import timm, ssltk.models" if self.source.architecture.startswith("ssltk_") else "import timm",
-            f"model = timm.create_model({location!r}, pretrained=True).eval()",
-        ]
+        return self.source.snippet(self.model, folder)
 
     def _features_of(self, images: Iterable[Tensor]) -> Tensor:
         """In the precision of the caller's autocast."""
@@ -209,7 +202,7 @@ class TimmEncoder(Encoder):
         return torch.cat([fast(pixels)["features"].float() for pixels in images])
 
     def _set_preprocessing(self, crop_pct: float | None) -> None:
-        config = self.source.config if isinstance(self.source, ModuleSource) else resolve_model_data_config(self.model)
+        config = resolve_model_data_config(self.model) if isinstance(self.source, ModelSource) else self.source.config
         self.crop_pct = crop_pct or (config["crop_pct"] if self.pretrained else 1.0)
         self.crop_mode = config["crop_mode"] if self.pretrained else "center"
         self.interpolation = config["interpolation"]
@@ -220,6 +213,7 @@ class TimmEncoder(Encoder):
                 values = (sum(values) / len(values),) * self.channels
             self.normalisation[key] = values
             self.register_buffer(buffer, torch.tensor(values)[:, None, None], persistent=False)
+        self.border = self.normalisation["mean"]
 
     def _normalised(self, pixels: Tensor) -> Tensor:
         return ((pixels - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
@@ -236,7 +230,8 @@ class TimmEncoder(Encoder):
     def _explore(self, views: Mapping[str, int], checkpointing: bool) -> None:
         """Run the model, since what it declares about its sizes, stages and patches is often not what it does."""
         self.eval()
-        images, layers = self._try(self.size, f"images of {self.size} px", "Change views.size.")
+        fix = "ssltk also shows it squares, so a model must take those." if self.frame else "Change views.size."
+        images, layers = self._try(self.size, f"images of {self.size} px", fix)
         for side, name in {side: name for name, side in views.items() if side != self.size}.items():
             fix = "If it takes one size only, give all views that size, or choose a CNN or a plain vision transformer."
             self._try(side, f"the view {name}, of {side} px", fix)
@@ -268,7 +263,15 @@ class TimmEncoder(Encoder):
         self.replayable = False  # torch saves the random state for the second pass, which a recording forbids.
 
 
-def source_of(model: str | os.PathLike[str] | nn.Module) -> ModelSource | ModuleSource:
-    if isinstance(model, nn.Module):
-        return find_stock_model(model) or ModuleSource(model)
-    return find_model(model)
+class TransformersEncoder(TimmEncoder):
+    """An image encoder of Hugging Face transformers, by its repository or folder. `args` change its config.
+
+    Its processor gives the size, the crop and the normalisation. Its features are its pooled output, or else its class
+    token. The other options are those of the encoder timm, which hands such a `model` over to the same code.
+    """
+
+    def __init__(self, context: Context, *, model: str = "facebook/dinov2-small", **options: Any) -> None:
+        source: Any = source_of(model)
+        if not isinstance(source, TransformersSource):
+            raise UserError(f'{source.architecture} is no model of transformers. Set encoder.name = "timm".')
+        super().__init__(context, model=cast(str, source), **options)

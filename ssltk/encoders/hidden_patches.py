@@ -1,4 +1,4 @@
-"""Hide some of a vision transformer's patches, inside timm's own forward pass."""
+"""Hide some of a vision transformer's patches, inside the model's own forward pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +9,14 @@ from timm.layers import PatchEmbed
 from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 
+from ssltk.encoders.backbone import Backbone
 from ssltk.errors import UserError
 
 
 def patch_side(model: nn.Module) -> int | None:
     """The side of the patches, if the model begins by cutting an image into squares that do not overlap."""
+    if isinstance(model, Backbone):
+        return model.patch_side
     embedding = getattr(model, "patch_embed", None) or getattr(model, "stem", None)
     if isinstance(embedding, PatchEmbed) and len(set(embedding.patch_size)) == 1:
         return embedding.patch_size[0]
@@ -50,7 +53,7 @@ class Masking:
         else:
             raise UserError(
                 "drops hidden patches, and this encoder needs all of its tokens. "
-                "Choose a plain vision transformer (vit_*, deit_* or eva*), with no patch_drop_rate."
+                "Choose a plain vision transformer of timm (vit_*, deit_* or eva*), with no patch_drop_rate."
             )
         try:
             yield
@@ -60,6 +63,8 @@ class Masking:
     def _replace(self, module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
         if self.replaced is None:
             return embeddings
+        if isinstance(module, nn.Conv2d):
+            return embeddings.masked_fill(self.replaced.reshape(-1, 1, *embeddings.shape[2:]), 0)
         return embeddings.masked_fill(self.replaced.reshape(*embeddings.shape[:-1], 1), 0)
 
     def _drop(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -1,15 +1,16 @@
-"""An nn.Module that timm cannot rebuild, as an encoder's model."""
+"""An nn.Module that no library can rebuild, as an encoder's model."""
 
 import copy
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors.torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from ssltk.contracts.encoder import WEIGHTS
+from ssltk.contracts.encoder import WEIGHTS, plain_weights
 from ssltk.errors import UserError
 
 TICKET = "module.txt"
@@ -21,7 +22,7 @@ class ModuleSource:
 
     names_weights, channels = False, 3
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, config: dict[str, Any] | None = None) -> None:
         self.module, self.architecture = module, type(module).__name__
         if next(module.parameters(), None) is None:
             raise UserError(f"{self.architecture} has no parameters, so it cannot be an encoder.")
@@ -30,8 +31,8 @@ class ModuleSource:
         self.config |= {"crop_pct": 1.0, "crop_mode": "center", "interpolation": "bicubic"}
         if type(module).__module__.startswith("torchvision.models"):
             self.config |= {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
-        self.config |= getattr(module, "pretrained_cfg", {})
-        self.best_size: int = self.config["input_size"][-1]
+        self.config |= config or getattr(module, "pretrained_cfg", {})
+        self.best_size: int = max(self.config["input_size"][1:])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -39,14 +40,19 @@ class ModuleSource:
     def create(self, pretrained: bool, args: dict[str, Any], size: int, channels: int, other_sizes: bool) -> nn.Module:
         """A copy, so that training leaves the caller's module as it was."""
         if args:
-            raise UserError("args are for a model that timm builds, and this one is built already. Remove them.")
+            raise UserError("args are for a model that ssltk builds, and this one is built already. Remove them.")
         return copy.deepcopy(self.module).cpu().float()
 
-    def remember(self, folder: Path) -> None:
-        """Let this process, which has the module's code, open the export again."""
+    def export(self, model: nn.Module, folder: Path, data_config: dict[str, Any]) -> None:
+        """The ticket lets this process, which has the module's code, open the export again."""
+        safetensors.torch.save_file(plain_weights(model), folder / WEIGHTS)
         ticket = f"{self.architecture} {uuid.uuid4()}\n"
         _EXPORTED[ticket] = self.module
         (folder / TICKET).write_text(ticket, encoding="utf-8")
+
+    def snippet(self, model: nn.Module, folder: Path) -> list[str]:
+        weights = f"safetensors.torch.load_file({str(folder / WEIGHTS)!r})"
+        return ["import safetensors.torch", f"module.load_state_dict({weights})"]
 
 
 def module_of(folder: Path, named: object) -> nn.Module:
@@ -58,6 +64,13 @@ def module_of(folder: Path, named: object) -> nn.Module:
             f"module.load_state_dict(safetensors.torch.load_file({str(folder / WEIGHTS)!r})), and pass the module."
         )
     return module
+
+
+def structure(module: nn.Module, but: str | Sequence[str]) -> list[tuple[str, type, str]]:
+    """Without the parts named in `but`, and without dropout, whose rates timm does not record."""
+    left_out = tuple(f"{name}." for name in ([but] if isinstance(but, str) else but))
+    parts = ((name, part) for name, part in module.named_modules() if not f"{name}.".startswith(left_out))
+    return [(name, type(part), part.extra_repr()) for name, part in parts if "drop" not in name]
 
 
 def stages_of(module: nn.Module) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ssltk.contracts.context import no_such_layer
 from ssltk.encoders import modules
+from ssltk.encoders.backbone import Backbone
 
 
 class LayerReader:
@@ -17,7 +18,7 @@ class LayerReader:
 
     def __init__(self, model: Any, inner: Sequence[str], is_stock: bool) -> None:
         named = dict(model.named_modules())
-        if is_stock:
+        if is_stock or isinstance(model, Backbone):
             self.stages = [x["module"] for x in getattr(model, "feature_info", []) if x.get("module") in named]
         else:
             self.stages = modules.stages_of(model)
@@ -30,20 +31,23 @@ class LayerReader:
             if name not in named:
                 raise no_such_layer(name, {name: None for name in named if name})
             # Anywhere but at the end of timm's stages, an in-place activation may follow and overwrite the output.
-            copy = not is_stock or name not in self.stages
+            copy = (not is_stock and not isinstance(model, Backbone)) or name not in self.stages
             self.hooks[name] = named[name].register_forward_hook(partial(self._tap, name, copy))
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         layers: dict[str, Tensor] = {}
         self.tapped = layers
+        final: Any
         if self.uses_intermediates:
             final, outputs = self._intermediates(images)
             layers.update(zip(self.stages, outputs, strict=True))
         else:
             final = self.model.forward_features(images) if self.is_stock else self.model(images)
-        features = self.model.forward_head(final) if self.is_stock else modules.as_features(final)
+        features = modules.as_features(self._head(final) if self.is_stock else final)
         self.tapped = None
         patches = {"patches": self._patches(final)} if isinstance(final, Tensor) and final.ndim > 2 else {}
+        if isinstance(self.model, Backbone):
+            patches = {"patches": final["patches"]}
         in_order = {name: layers[name] for name in self.order or layers if name in layers}
         return {**patches, **in_order, "features": features}
 
@@ -70,6 +74,11 @@ class LayerReader:
         final, outputs = self.model.forward_intermediates(images, output_fmt="NLC", return_prefix_tokens=True)
         return final, [torch.cat([prefix, patches], dim=1) for patches, prefix in outputs]
 
+    def _head(self, final: Tensor) -> Tensor:
+        """A model that does not pool gives its tokens or its map here."""
+        output = self.model.forward_head(final)
+        return rearrange(output, "b h w c -> b c h w") if output.ndim == 4 and self.channels_last else output
+
     def _patches(self, final: Tensor) -> Tensor:
         if final.ndim == 4:
             return final.flatten(1, 2) if self.channels_last else final.flatten(2).transpose(1, 2)
@@ -78,6 +87,8 @@ class LayerReader:
         return patches if norm is None else norm(patches)
 
     def _tap(self, name: str, copy: bool, module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(self.model, Backbone) and isinstance(output, tuple):
+            output = output[0]
         if self.tapped is not None and isinstance(output, Tensor):
             if output.ndim == 4 and self.channels_last:
                 output = rearrange(output, "b h w c -> b c h w")

@@ -14,13 +14,14 @@ from torch import nn
 
 from ssltk import console
 from ssltk.contracts.context import Context
-from ssltk.contracts.encoder import WEIGHTS, Encoder
+from ssltk.contracts.encoder import Encoder
 from ssltk.data.bands import Bands
 from ssltk.data.records import as_digests
 from ssltk.data.sources import open_source
-from ssltk.encoders.adapter import TimmEncoder, source_of
+from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.export import load_export, read_extras
-from ssltk.encoders.timm_models import export_folder, find_model
+from ssltk.encoders.model_names import export_folder, find_model, source_of
+from ssltk.encoders.timm_models import is_export_of_format_1
 from ssltk.errors import UserError
 from ssltk.recipe.model_folders import LOCAL, weights_folder
 from ssltk.recipe.options import validate
@@ -66,8 +67,7 @@ class Card:
         """How it read its images. None for a download or a module."""
         if entries := self.extras.get("bands"):
             return Bands.from_json(entries)
-        # An export of format 1 records nothing, and holds only the model's own files.
-        if self.folder and (self.named_run or {x.name for x in self.folder.glob("[!.]*")} <= {"config.json", WEIGHTS}):
+        if self.folder and (self.named_run or is_export_of_format_1(self.folder)):  # It records nothing.
             return Bands.from_json(None)
         return None
 
@@ -116,7 +116,7 @@ class Card:
             cls, options, trained_size = self._as_trained(registry)
             if layers:
                 options = options | {"layers": (*options.get("layers", ()), *layers)}
-            if cls is not TimmEncoder or not (self.folder / "config.json").exists():
+            if not issubclass(cls, TimmEncoder) or not (self.folder / "config.json").exists():
                 return load_export(cls, self.folder, replace(context, size=trained_size), options, size)
             if channels in (None, find_model(self.folder).channels):
                 return load_export(cls, self.folder, context, options, size)

@@ -2,13 +2,12 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import IMAGENET_DEFAULT_MEAN
 from torch import Tensor
 
 from ssltk.contracts.encoder import Encoder
@@ -45,18 +44,21 @@ class Framing:
     interpolation: str = "bicubic"
     whole_beyond: float = math.inf
     """An image whose longer side is more than this many times its shorter is stretched to the frame, and not cut."""
+    border: tuple[float, ...] = field(default=Encoder.border, repr=False)
 
     @classmethod
     def of(cls, encoder: Encoder) -> Self:
-        side, whole_beyond = encoder.size, WHOLE_BEYOND[encoder.framing]
-        return cls(side, side, encoder.crop_pct, encoder.crop_mode, encoder.interpolation, whole_beyond)
+        (height, width), beyond = encoder.frame or (encoder.size, encoder.size), WHOLE_BEYOND[encoder.framing]
+        border = encoder.border if encoder.crop_mode == "border" else cls.border  # Equal framings share their images.
+        return cls(height, width, encoder.crop_pct, encoder.crop_mode, encoder.interpolation, beyond, border)
 
     def as_json(self) -> dict[str, Any]:
-        """Of a square frame, for a caller who prepares images without ssltk."""
+        """For a caller who prepares images without ssltk."""
         cut = {"crop_pct": self.crop_pct, "crop_mode": self.crop_mode, "interpolation": self.interpolation}
         return {
-            "size": self.height,
+            "size": self.height if self.height == self.width else [self.height, self.width],
             **cut,
+            **({"border": list(self.border)} if self.crop_mode == "border" else {}),
             "whole_beyond": None if math.isinf(self.whole_beyond) else self.whole_beyond,
         }
 
@@ -91,11 +93,17 @@ class Framing:
         if self.crop_mode == "border":
             ratio = max(width / wide, height / high)
             return max(round(width / ratio), 1), max(round(height / ratio), 1)
+        if wide != high:  # timm rounds here, and torchvision truncates for a square.
+            ratio = min(width / wide, height / high)
+            return round(width / ratio), round(height / ratio)
         return max(int(high * width / height), wide), max(int(wide * height / width), high)
 
     def _bordered(self, pixels: Tensor, left: int, top: int) -> Tensor:
-        fill = torch.tensor(IMAGENET_DEFAULT_MEAN)[:, None, None]
-        fill = (255 * fill).round() if pixels.dtype == torch.uint8 else fill if len(pixels) == 3 else fill.mean()
+        fill = torch.tensor(self.border)[:, None, None]
+        if len(fill) != len(pixels):
+            fill = fill.mean()
+        if pixels.dtype == torch.uint8:
+            fill = (255 * fill).round()
         frame = (torch.zeros(len(pixels), self.height, self.width) + fill).to(pixels.dtype)
         frame[:, top : top + pixels.shape[1], left : left + pixels.shape[2]] = pixels
         return frame

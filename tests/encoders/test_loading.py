@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ssltk
-from ssltk.encoders import modules, timm_models
+from ssltk.encoders import model_names, modules
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.encoders.export import export, read_extras, write_extras
 from ssltk.inference.card import load_encoder
@@ -66,24 +66,26 @@ def test_a_tag_or_a_hub_name_is_loaded_unless_the_recipe_says_otherwise(monkeypa
             "test_vit.r160_in1k",
             "cannot load test_vit.r160_in1k.*With no network, run `hf download timm/test_vit.r160_in1k",
         ),
-        ("hf-hub:facebook/dinov2-small", "not in timm's format.*vit_small_patch14_dinov2.lvd142m"),
-        ("facebook/dinov2-with-registers-base", "vit_base_patch14_reg4_dinov2.lvd142m"),
-        ("hf-hub:google/vit-base-patch16-224", "not in timm's format. Look for timm's copy"),
+        ("hf-hub:somebody/onnx", "in neither timm's format nor transformers'"),
+        ("somebody/absent", "somebody/absent is no run folder, and cannot load .* huggingface.co"),
+        ("runs/mien", "runs/mien is no run folder. Give"),
         (".", "is no run folder"),
         ("local-dir:absent", "absent is no run folder"),
         ("https://example.org/weights.pth", "is no model's name"),
     ],
 )
 def test_weights_that_cannot_be_had_are_explained(monkeypatch, name, message):
-    Path("transformers.json").write_text('{"architectures": ["Dinov2Model"]}')
-    monkeypatch.setattr(timm.models._hub, "download_from_hf", lambda *_, **__: "transformers.json")
+    Path("runs").mkdir()
+    Path("onnx.json").write_text('{"opset": 17}')
+    if "onnx" in name:
+        monkeypatch.setattr(timm.models._hub, "download_from_hf", lambda *_, **__: "onnx.json")
     with pytest.raises(ssltk.UserError, match=message):
         load_encoder(name)
 
 
 def test_dinov2_is_best_used_at_224_px_and_other_models_at_their_own_size():
     names = ("vit_small_patch14_dinov2.lvd142m", "vit_base_patch16_384", "resnet18.a1_in1k")
-    assert [timm_models.find_model(name).best_size for name in names] == [224, 384, 224]
+    assert [model_names.find_model(name).best_size for name in names] == [224, 384, 224]
 
 
 def test_the_start_is_the_download_itself_whatever_size_training_has():
