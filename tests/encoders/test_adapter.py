@@ -33,7 +33,7 @@ def test_timms_own_loader_and_transform_reproduce_embed(train, model):
     Path("photos").mkdir()
     for index, size in enumerate([(500, 333), (120, 400), (47, 33)]):
         photo(*size, seed=index).save(f"photos/{index}.jpg")
-    train(f"encoder.model={model}", "views.size=32", "encoder.crop_pct=0.875")
+    train(f"encoder.model={model}", "views.size=32", "encoder.crop_pct=0.875", "encoder.framing=centre")
     loaded = timm.create_model("local-dir:run/encoder", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded))
     keys, features = ssltk.embed("run", "photos")
