@@ -79,14 +79,23 @@ def orthogonalising_in_fp32() -> Iterator[None]:
 
 
 @contextmanager
-def watching_timm_load(hook: Callable[[nn.Module, Any], None]) -> Iterator[None]:
-    """`hook` gets the keys that did not match, which timm only logs once it drops a classifier. Until it raises."""
+def watching_timm_load(
+    before: Callable[[nn.Module, dict[str, Any]], None], after: Callable[[nn.Module, Any], None]
+) -> Iterator[None]:
+    """timm only logs that it has resampled weights or, once it drops a classifier, passed some over. Until it raises.
+
+    `before` gets the weights that are about to be converted, and `after` the keys that did not match.
+    """
     builder: Any = import_module("timm.models._builder")
     usual = builder.load_pretrained
 
-    def load(model: nn.Module, *args: Any, **options: Any) -> None:
-        with model.register_load_state_dict_post_hook(hook):
-            usual(model, *args, **options)
+    def load(model: nn.Module, *args: Any, filter_fn: Any = None, **options: Any) -> None:
+        def convert(weights: dict[str, Any], *more: Any) -> Any:
+            before(model, weights)
+            return filter_fn(weights, *more)
+
+        with model.register_load_state_dict_post_hook(after):
+            usual(model, *args, filter_fn=filter_fn and convert, **options)
 
     builder.load_pretrained = load
     try:

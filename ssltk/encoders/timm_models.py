@@ -112,7 +112,8 @@ class ModelSource:
         args = self.stored_args | args if self.module is not None else args
         args = args | named_layers(self.stored_args | args)
         classifying: dict[str, Any] = args | {"num_classes": 1}
-        with loading_whole(self.name, lambda: timm.create_model(self.name, **classifying)):
+        any_patch = "patch_size" in args or ":" not in self.name  # It is asked for, or the weights are timm's own.
+        with loading_whole(self.name, lambda: timm.create_model(self.name, **classifying), any_patch):
             if self.module is None:
                 return timm.create_model(self.name, pretrained=pretrained, **args)
             config = self.config | {"state_dict": self.module.state_dict(), "source": "", "custom_load": False}

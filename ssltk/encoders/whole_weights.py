@@ -25,10 +25,18 @@ def check_whole(name: str, missing: Iterable[str] = (), unused: Iterable[str] = 
 
 
 @contextmanager
-def loading_whole(name: str, with_classifier: Callable[[], nn.Module]) -> Iterator[None]:
-    """For timm. `with_classifier` builds the same model with one, which shows the names of its tensors."""
+def loading_whole(name: str, with_classifier: Callable[[], nn.Module], any_patch: bool) -> Iterator[None]:
+    """For timm. `with_classifier` builds the same model with one, which shows the names of its tensors.
 
-    def check(model: nn.Module, keys: Any) -> None:
+    With `any_patch`, timm may resample the weights to another size of patch.
+    """
+
+    def check_patch(model: nn.Module, weights: dict[str, Any]) -> None:
+        filters = {key: x for key, x in model.named_parameters() if x.ndim == 4 and key.startswith("patch_embed.")}
+        other = [key for key, x in filters.items() if weights.get(key, x).shape[2:] != x.shape[2:]]
+        check_whole(name, other=() if any_patch else other)
+
+    def check_keys(model: nn.Module, keys: Any) -> None:
         unused = {key for key in keys.unexpected_keys if not key.startswith("AuxLogits.")}  # Inception's second one.
         if unused:
             with torch.random.fork_rng(devices=[]):
@@ -36,7 +44,7 @@ def loading_whole(name: str, with_classifier: Callable[[], nn.Module]) -> Iterat
         check_whole(name, keys.missing_keys, unused)
         keys.unexpected_keys.clear()
 
-    with patches.watching_timm_load(check):
+    with patches.watching_timm_load(check_patch, check_keys):
         yield
 
 

@@ -99,7 +99,8 @@ class Framing:
         return max(int(high * width / height), wide), max(int(wide * height / width), high)
 
     def _bordered(self, pixels: Tensor, left: int, top: int) -> Tensor:
-        fill = torch.tensor(self.border)[:, None, None]
+        # A crop that is larger than the image is padded with black, as torchvision pads it.
+        fill = torch.tensor(self.border if self.crop_mode == "border" else (0.0,))[:, None, None]
         if len(fill) != len(pixels):
             fill = fill.mean()
         if pixels.dtype == torch.uint8:

@@ -95,10 +95,21 @@ def test_args_that_would_leave_weights_out_are_refused():
         TimmEncoder(CONTEXT, model="published", args={"depth": 5})
 
 
-@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_weights_of_another_patch_size_are_resampled_only_on_request():
+    weights = publish("test_vit", depth=1, patch_size=8).state_dict()
+    publish("test_vit", depth=1)
+    save_file(weights, "published/model.safetensors")
+    with pytest.raises(ssltk.UserError, match=r"another shape for patch_embed\.proj\.weight"):
+        load_encoder("published")
+    assert TimmEncoder(CONTEXT, model="published", args={"patch_size": 4}).patch_size == 4
+
+
+@pytest.mark.parametrize(
+    ("crop_mode", "crop_pct"), [("center", 0.9), ("center", 1.15), ("squash", 0.9), ("border", 0.9)]
+)
 @pytest.mark.parametrize("shape", [(64, 64), (64, 32)])
-def test_a_models_config_gives_its_shape_framing_and_border(crop_mode, shape):
-    config = {"crop_mode": crop_mode, "crop_pct": 0.9, "mean": (0.1, 0.9, 0.5)}
+def test_a_models_config_gives_its_shape_framing_and_border(crop_mode, crop_pct, shape):
+    config = {"crop_mode": crop_mode, "crop_pct": crop_pct, "mean": (0.1, 0.9, 0.5)}
     model, image = publish("test_vit", config, img_size=shape, dynamic_img_size=False), photo(150, 203)
     assert gap(embedded("published", image), features_by_timm(model, image)) < 1e-3
 
