@@ -119,6 +119,11 @@ def without_secrets(value: Any) -> Any:
     return _with_texts(value, urls.cleaned)
 
 
+def shareable(value: Any) -> Any:
+    """For results and trackers, which others see. A recipe must keep enough of a URL to open it again."""
+    return _with_texts(value, urls.shareable)
+
+
 def _relocated(table: Table, old_folder: str, new_folder: str) -> Table:
     def found(text: str) -> str:
         prefix = LOCAL if text.startswith(LOCAL) else ""

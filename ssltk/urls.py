@@ -12,6 +12,7 @@ _HARMLESS = {
 _USER = re.compile(r'(?<=://)(?:[^\s"/:\[]*:(?!\d*(?:[/?#\s"]|$)|\d+[\',])(?:(?!://)[^\s"])*|[^\s"/?#]*)@')
 _QUERY = re.compile(r"""(://[^\s"?]*)\?((?:(?:(?!',)[^\s"<>#])*[^\s"<>#'.,:;)\]])?)""")
 _FRAGMENT = re.compile(r"""(://[^\s"#]*)#[^\s"<>=]*=[^\s"<>']*""")
+_PATH = re.compile(r"""(https?://[^\s"'<>/?#]+)(/[^\s"'<>?#]*[^\s"'<>?#:,;])""")
 
 
 def cleaned(text: str) -> str:
@@ -22,9 +23,19 @@ def cleaned(text: str) -> str:
     return _FRAGMENT.sub(rf"\1#{HIDDEN}", _QUERY.sub(_without_signature, text))
 
 
+def shareable(text: str) -> str:
+    """Also without the folders of a web address, of which one may be a token. It can then not be opened again."""
+    return _PATH.sub(_without_folders, cleaned(text)) if "://" in text else text
+
+
 def had_secret(url: str) -> bool:
     """Whether `cleaned` took something from this URL, which can then no longer be opened."""
     return re.search(r"://(\*\*\*@|\S*[?&#]\*\*\*)", url) is not None
+
+
+def _without_folders(match: re.Match[str]) -> str:
+    folders, _, name = match[2].rpartition("/")
+    return match[1] + (f"/{HIDDEN}" if folders or "." not in name else "") + (f"/{name}" if "." in name else "")
 
 
 def _without_signature(match: re.Match[str]) -> str:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssltk.urls import cleaned, had_secret
+from ssltk.urls import cleaned, had_secret, shareable
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,19 @@ def test_secrets_are_replaced(text, expected):
 )
 def test_other_urls_stay_as_they_are(text):
     assert (cleaned(text), had_secret(text)) == (text, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://host:80/s/token/{0..9}.tar: 9 images", "https://host:80/***/{0..9}.tar: 9 images"),
+        ('train = "https://me:x@host/s/token/"', 'train = "https://***@host/***"'),
+        ("https://host/token?dl=1#val", "https://host/***?dl=1#val"),
+        ("https://host/a.tar, hf://datasets/me/set", "https://host/a.tar, hf://datasets/me/set"),
+    ],
+)
+def test_what_is_shared_has_no_folder_of_a_web_address(text, expected):
+    assert shareable(text) == shareable(expected) == expected
 
 
 @given(st.text("aZ09%/+=@:#?!$'-_.", max_size=12))

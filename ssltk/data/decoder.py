@@ -128,7 +128,7 @@ def without_tags(content: bytes) -> bytes | None:
         return None
     file = dicom.Dicom(io.BytesIO(content))
     with _explained(), _room_for(file.header, file.memory):
-        return tiffs.encode(map(file.frame, range(file.frames)))
+        return tiffs.encode(file.frame(0), file.frames, file.frame)
 
 
 def alpha_may_be_band(content: Content) -> bool:

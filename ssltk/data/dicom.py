@@ -90,7 +90,7 @@ class Dicom:
         if tags.PixelRepresentation and values.dtype.kind == "u":  # These codecs know no sign.
             spare_bits = 8 * values.itemsize - tags.BitsStored
             values = (values << spare_bits).view(f"i{values.itemsize}") >> spare_bits
-        is_converted = codec != "jpegls" or not self.colours.startswith("YBR")
+        is_converted = codec == "jpeg8" or not self.colours.startswith("YBR_FULL")
         return values if is_converted else pydicom.pixels.convert_color_space(values, "YBR_FULL", "RGB")
 
     def _measured(self, pydicom: Any, stored: np.ndarray, index: int) -> np.ndarray:

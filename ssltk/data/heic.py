@@ -20,7 +20,8 @@ class Heic:
     def __init__(self, stream: IO[bytes]) -> None:
         self.file = extras.library("heic").open_heif(stream, convert_hdr_to_8bit=True)
         width, height = self.file.size
-        self.header = Header(width, height, len(self.file.mode), alpha=self.file.has_alpha)
+        bands, dtype = (1, "uint16") if self.file.mode == "I;16" else (len(self.file.mode), "uint8")
+        self.header = Header(width, height, bands, dtype, self.file.has_alpha)
         self.memory = 8 * width * height
 
     def read(self) -> Raster:

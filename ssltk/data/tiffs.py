@@ -3,7 +3,7 @@
 import io
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -123,23 +123,26 @@ class Tiff:
         return "YXC" if bands_last else "CYX"
 
 
-def encode(pages: Raster | Iterable[Raster]) -> bytes:
-    """Without loss."""
-    buffer = io.BytesIO()
-    with tifffile.TiffWriter(buffer) as writer:
-        for raster in [pages] if isinstance(pages, Raster) else pages:
-            bands = raster.values.shape[2]
-            colour = bands - raster.alpha == 3
-            writer.write(
-                raster.values if bands > 1 else raster.values[..., 0],
-                photometric="rgb" if colour else "minisblack",
-                planarconfig="contig" if bands > 1 else None,
-                extrasamples=[EXTRASAMPLE.UNASSALPHA] if raster.alpha else [0] * (bands - (3 if colour else 1)),
-                extratags=[] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)],
-                compression="zlib",
-                metadata=None,
-                maxworkers=1,
-            )
+def encode(raster: Raster, frames: int = 1, frame: Callable[[int], Raster] | None = None) -> bytes:
+    """Without loss. Of a sequence, `raster` is the first frame, and `frame` gives each of them."""
+    bands, buffer = raster.values.shape[2], io.BytesIO()
+    colour = bands - raster.alpha == 3
+    values = raster.values if bands > 1 else raster.values[..., 0]
+    sequence: dict[str, Any] = {"data": values, "metadata": None}
+    if frame and frames > 1:
+        planes = (frame(index).values.reshape(values.shape) for index in range(frames))
+        axes = "TYXS"[: 1 + values.ndim]
+        sequence = {"data": planes, "shape": (frames, *values.shape), "dtype": values.dtype, "metadata": {"axes": axes}}
+    tifffile.imwrite(
+        buffer,
+        **sequence,
+        photometric="rgb" if colour else "minisblack",
+        planarconfig="contig" if bands > 1 else None,
+        extrasamples=[EXTRASAMPLE.UNASSALPHA] if raster.alpha else [0] * (bands - (3 if colour else 1)),
+        extratags=[] if raster.nodata is None else [(_GDAL_NODATA, "s", 0, f"{raster.nodata:.17g}", True)],
+        compression="zlib",
+        maxworkers=1,
+    )
     return buffer.getvalue()
 
 

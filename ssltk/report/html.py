@@ -13,6 +13,6 @@ def render(template: str, /, **content: Any) -> str:
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
-        finalize=lambda value: urls.cleaned(value) if type(value) is str else value,
+        finalize=lambda value: urls.shareable(value) if type(value) is str else value,
     )
     return environment.get_template(template).render(**content)

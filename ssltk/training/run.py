@@ -173,7 +173,7 @@ class Run:
             metrics = runs.read_metrics(folder.metrics)
             results["run"] = summary.facts(self, metrics)
             results["verdict"]["notes"] += summary.reviews(self, metrics, results)
-            results = runs.without_secrets(results)
+            results = runs.shareable(results)
             if self.recipe.evaluation.report:
                 from ssltk.report.page import write_report  # Matplotlib and scikit-learn are slow to import.
 

@@ -51,6 +51,7 @@ def pairs(spec, **options):
         ("JPEGImages/a.jpg", "SegmentationClass/a.png"),
         ("train/a.png", "train_labels/a_L.png"),
         ("Original/a.png", "Ground Truth/a.png"),
+        ("images/a.jpg", "annotations/trimaps/a.png"),
         ("test/crack/a.png", "ground_truth/crack/a_mask.png"),
     ],
 )

@@ -40,7 +40,7 @@ def test_a_class_label_of_any_name_is_the_label_in_memory_in_a_stream_and_in_par
 
 def test_a_dataset_dict_keeps_its_splits_apart(datasets, scans):
     both = datasets.DatasetDict(train=scans.select([0]), query=scans.select([1, 2]))
-    assert (read(both), read(both, split=None)) == (EXPECTED[:1], EXPECTED)
+    assert (read(both), read(both, split=None)) == (EXPECTED[:1], EXPECTED[1:] + EXPECTED[:1])
 
 
 def test_an_image_folder_is_read_by_its_paths_and_so_is_its_parquet(datasets):

@@ -121,6 +121,14 @@ def test_each_patient_is_a_group_in_any_source_and_no_tag_is_packed():
     assert open_source("set", data=Data(columns={"group": ""})).first[0].group is None
 
 
+def test_a_sequence_gives_its_first_frame_and_is_packed_whole():
+    dicom("set/a.dcm", PLANES)
+    pack("set", Path("packed"))
+    assert list(stored().values()) == list(stored("packed").values()) == [PLANES[:1].tolist()]
+    frames = decoder.read(open_source("packed").first[0].content, pages=True).values
+    assert (np.moveaxis(frames, -1, 0) == PLANES).all()
+
+
 def test_no_tag_is_quoted_in_an_error_a_warning_or_the_log(caplog):
     content = dicom("a.dcm", PLANES[0], RescaleSlope=12345678, RescaleIntercept=0).read_bytes()
     with warnings.catch_warnings(record=True) as warned, pytest.raises(decoder.Unreadable, match="DICOM") as refusal:

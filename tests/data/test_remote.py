@@ -174,6 +174,7 @@ def test_a_missing_url_is_named(server):
 def test_training_streams_from_urls_through_workers(server, train):
     results = train(f"data.train={server.url}/{{0..1}}.tar", "data.cache=false", "data.workers=2")
     assert results["run"]["steps"] == 4
+    assert "/s/" not in Path("run/results.json").read_text()
 
 
 @pytest.mark.parametrize("url", ["simplecache::http://127.0.0.1/x.tar", "ssh://127.0.0.1/x.tar"])

@@ -276,6 +276,15 @@ def test_a_label_that_may_be_several_is_asked_about_and_a_name_of_two_words_is_n
         listed("Finding Labels", "|".join)
 
 
+def test_words_that_only_combine_are_asked_about_even_under_labels():
+    names = [f"{state} {fruit}" for state in ("fresh", "rotten") for fruit in ("apple", "pear", "plum")]
+    touch(*(f"{name}.png" for name in names))
+    text = "path,labels\n" + "".join(f"{name}.png,{name}\n" for name in names)
+    with pytest.raises(UserError, match="one label or several"):
+        read(text)
+    assert [len(opened(text, columns={role: "labels"}).classes) for role in ("label", "labels")] == [6, 5]
+
+
 def test_a_list_of_flags_marks_the_classes():
     found = listed("labels", lambda names: [int(name in names) for name in ("rust", "scab", "spot")])
     assert found == [("0",), ("1",), ("0", "1"), ("2",), ("0", "2")]

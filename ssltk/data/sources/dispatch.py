@@ -206,7 +206,7 @@ def _containers_among(url: str, listed: dict[str, int | None]) -> dict[str, int 
     if not tree.containers:
         raise UserError(
             f"found no tar or Parquet files at {urls.cleaned(url)}, among {len(listed):,} files. "
-            "Only those are streamed: download a set of another kind."
+            "Name a zip among them, or download a set of another kind."
         )
     return {name: listed[name] for name in tree.containers}
 

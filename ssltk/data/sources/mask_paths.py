@@ -38,7 +38,7 @@ def pair(paths: Collection[str], may_guess: bool = True) -> Pairs:
         if folder in mirrors:
             top, prefixes = mirrors[folder]
             pairs.annotations[path] = f"in {top}"
-            stems = [start + stem for stem in _stems_for(name) for start in prefixes]
+            stems = [start + stem for start in prefixes for stem in _stems_for(name)]
             stem = next(filter(by_stem.__contains__, stems), None)
             if stem and not _OF_OTHERS & set(splits.words_of(top)):
                 found[by_stem[stem]].append(path)
@@ -104,7 +104,8 @@ def _mirrors(
     mirrors = {}
     for folder in folders:
         if depth := next((depth for depth in range(1, len(folder) + 1) if folder[:depth] in tops), 0):
-            prefixes = ["".join(f"{name}/" for name in (*top, *folder[depth:])) for top in tops[folder[:depth]]]
+            homes = [(*top, *folder[depth:]) for top in tops[folder[:depth]]] + tops[folder[:depth]]
+            prefixes = ["".join(f"{name}/" for name in home) for home in homes]
             mirrors["/".join(folder)] = folder[depth - 1], prefixes
     return mirrors, guessed
 

@@ -33,18 +33,17 @@ def as_list(cell: object) -> list[Any] | None:
     return [x.strip() for x in match[2].split("," if "," in match[2] else None)]
 
 
-def separator_in(cells: Iterable[object], likely: bool = False) -> str | None:
+def separator_in(cells: Iterable[object], loosely: bool = False) -> str | None:
     """What parts the cells into names that also stand alone, which the words of "sea lion" do not.
 
-    Where several labels are `likely`, it is enough that there are fewer names than combinations of them.
+    `loosely`, it is enough that there are fewer names than combinations, as with fresh and rotten apples and pears.
     """
     whole = {name for cell in cells if isinstance(cell, str) and (name := clean_name(cell))}
-    for separator in "|;, ":
-        joined = [several(x, separator) for x in whole if separator in x and (likely or not is_number(x))]
+    for separator in "|" if any("|" in x for x in whole) else ";, ":
+        joined = [several(x, separator) for x in whole if separator in x and (loosely or not is_number(x))]
         if 2 * sum(len(names) > 1 and whole.issuperset(names) for names in joined) > len(joined):
             return separator
-        names = {name for x in whole for name in several(x, separator)}
-        if joined and (likely or separator == "|") and len(names) < len(whole):
+        if joined and loosely and len({name for x in whole for name in several(x, separator)}) < len(whole):
             return separator
     return None
 

@@ -62,14 +62,14 @@ def _with_lists(table: Table, found: Mapping[str, int], named: Mapping[str, obje
     lists = list(map(label_lists.as_list, cells))
     if label_lists.are_flags(lists):
         lists = [label_lists.marked({role: flags})[role] for flags in lists]
-    elif not any(lists) and (separator := label_lists.separator_in(cells, likely=role == "labels")):
-        if role == "label" and separator != "|":
-            if role in named:
-                return table, []
+    elif not any(lists) and (separator := label_lists.separator_in(cells, loosely=role == "labels")):
+        if separator != "|" and role == "label" and role in named:
+            return table, []
+        if separator != "|" and role not in named and (role == "label" or not label_lists.separator_in(cells)):
             example, key = next(x for x in cells if separator in str(x)), table.key_of(at)
             raise UserError(
-                f"cannot tell whether '{example}' in {table.name} is one label or several. "
-                f"Set data.columns to {{label = {key}}} for one, or to {{labels = {key}}} for several."
+                f"cannot tell whether '{example}' in {table.name} is one label or several. Set data.columns to "
+                f'{{label = {key}}} for one, or to {{labels = {key}}} for several, as if "|" stood between them.'
             )
         lists = [list(label_lists.several(x, separator)) if isinstance(x, str) else None for x in cells]
         notes = [f"'{separator}' parts the labels in {table.header[at]}"] * (separator != "|")
