@@ -94,6 +94,7 @@ def test_several_labels_and_difficult_ones():
         (CLEAN.replace(".png", "") + "c,dog,photo", "line 4: there is no file c"),
         (CLEAN.replace("cat", "cat,dog"), "line 2: the row does not fit"),
         (CLEAN.replace("cat", '"cat'), "close every quote"),
+        ('path,labels\nimg/a.png,"a|b\nimg/b é.png,a', "close every quote"),
         (CLEAN.replace("7", "Cat"), "both 'Cat' and 'cat'"),
         (CLEAN.encode("utf-16-le"), "CSV UTF-8"),
         ("path,age,note\nimg/a.png,3,x", "which column.*age, note.*data.columns"),

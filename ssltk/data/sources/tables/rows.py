@@ -26,6 +26,12 @@ class Row:
 def interpret(table: Table, options: Options, is_image: Callable[[str], object]) -> tuple[list[Row], list[str]]:
     """The rows, and notes on the columns."""
     table, found, classes = roles.assign(table, options, is_image)
+    for line, cells in table.rows:
+        if any(isinstance(cells[at], str) and "\n" in cells[at] for at in found.values()):
+            raise UserError(
+                f"{table.name}, line {line}: a name runs over several lines. "
+                "Keep line breaks out of names, and close every quote."
+            )
     table, split_notes = _with_lists(table, found, options.columns)
     marked = [[table.header[at] for at in classes if roles.is_marked(cells[at])] for _, cells in table.rows]
     several = any(len(names) > 1 for names in marked)
@@ -34,11 +40,6 @@ def interpret(table: Table, options: Options, is_image: Callable[[str], object])
         by_role = {role: cells[position] for role, position in found.items()}
         if by_role["path"] in (None, ""):
             raise UserError(f"{table.name}, line {line}: the row has no path. Fill it in, or delete the row.")
-        if any("\n" in cell for cell in by_role.values() if isinstance(cell, str)):
-            raise UserError(
-                f"{table.name}, line {line}: a name runs over several lines. "
-                "Keep line breaks out of names, and close every quote."
-            )
         if classes:
             by_role["label"] = names if several else next(iter(names), None)
         mask = clean_name(by_role.pop("mask", None))
