@@ -18,7 +18,7 @@ from ssltk.inference.card import ModelName
 from ssltk.recipe.merge import Table, leaves, merge
 from ssltk.recipe.reader import Overrides, shown
 from ssltk.recipe.resolved import ScoringRecipe
-from ssltk.runs import RunFolder
+from ssltk.runs import RunFolder, shareable
 
 USUAL_EVALUATORS: Table = {"knn": {}, "linear": {}, "rankme": {}}
 
@@ -44,7 +44,7 @@ def evaluate(model: ModelName, overrides: Overrides = ()) -> dict[str, Any]:
     if skipped.reasons:
         console.say("skipped", skipped.summary())
     if output:
-        output.write_text(json.dumps(results, indent=2) + "\n")
+        output.write_text(json.dumps(shareable(results), indent=2) + "\n")
         console.say("results", shown(output.path))
     return results
 

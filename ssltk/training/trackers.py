@@ -14,7 +14,7 @@ from accelerate.tracking import TensorBoardTracker
 from ssltk import console
 from ssltk.errors import OptionError
 from ssltk.recipe.merge import Table, leaves
-from ssltk.runs import RunFolder, without_secrets
+from ssltk.runs import RunFolder, shareable
 
 PROJECT = "ssltk"
 Track = Callable[[dict[str, float], int], None]
@@ -30,7 +30,7 @@ def check_installed(names: Sequence[str]) -> None:
 def tracking(names: Sequence[str], folder: RunFolder, recipe: Table) -> Iterator[Track]:
     """For the main process."""
     ids = folder.read_provenance().get("trackers", {}) if names else {}
-    config = {key: x if isinstance(x, int | float) else str(x) for key, x in leaves(without_secrets(recipe))}
+    config = {key: x if isinstance(x, int | float) else str(x) for key, x in leaves(shareable(recipe))}
     logs: list[Track] = []
     with ExitStack() as stack:
         for name in names:

@@ -16,7 +16,8 @@ from ssltk.data import decoder, dicom
 from ssltk.data.records import Record
 from ssltk.data.sources import folders, layouts, remote, shards, tars
 from ssltk.data.sources.filenames import has_litter, is_annotation, suffix_of
-from ssltk.data.sources.parts import Files, Options, Part, Records
+from ssltk.data.sources.indexed import Files
+from ssltk.data.sources.parts import Options, Part, Records
 from ssltk.errors import UserError, unknown
 
 _UTF_8 = 0x800

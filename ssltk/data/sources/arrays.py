@@ -10,7 +10,8 @@ import numpy as np
 
 from ssltk.data import decoder
 from ssltk.data.records import Record
-from ssltk.data.sources.parts import Indexed, Part
+from ssltk.data.sources.indexed import Indexed
+from ssltk.data.sources.parts import Part
 from ssltk.data.sources.tables import columns
 from ssltk.errors import UserError
 

@@ -31,8 +31,9 @@ from ssltk.data.sources import (
     sample,
 )
 from ssltk.data.sources.filenames import has_litter, is_parquet, is_tar, suffix_of
+from ssltk.data.sources.indexed import Files
 from ssltk.data.sources.labels import Naming, are_measurements, is_number
-from ssltk.data.sources.parts import Files, Options, Part
+from ssltk.data.sources.parts import Options, Part
 from ssltk.data.sources.source import PEEK, Source, stored_in
 from ssltk.data.sources.tables import table_reader
 from ssltk.errors import UserError

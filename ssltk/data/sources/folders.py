@@ -12,7 +12,8 @@ from ssltk.data import decoder
 from ssltk.data.records import Content, Record
 from ssltk.data.sources import layouts, mask_paths, numpy_files, splits
 from ssltk.data.sources.filenames import is_litter, is_parquet, is_tar, suffix_of
-from ssltk.data.sources.parts import Files, Options
+from ssltk.data.sources.indexed import Files
+from ssltk.data.sources.parts import Options
 from ssltk.data.sources.tables import table_reader
 from ssltk.errors import UserError
 

@@ -12,8 +12,9 @@ import torch
 
 from ssltk.data.records import Record
 from ssltk.data.sources import arrays, frames, splits
+from ssltk.data.sources.indexed import Indexed
 from ssltk.data.sources.items import Items, as_array, as_mask, is_image, is_mask
-from ssltk.data.sources.parts import Indexed, Options, Part, Records
+from ssltk.data.sources.parts import Options, Part, Records
 from ssltk.data.sources.tables import columns, label_lists
 from ssltk.errors import UserError
 

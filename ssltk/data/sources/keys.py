@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from ssltk.data.sources import layouts, remote
-from ssltk.data.sources.parts import Files, Part
+from ssltk.data.sources.indexed import Files
+from ssltk.data.sources.parts import Part
 from ssltk.data.sources.source import PEEK
 from ssltk.errors import UserError
 

@@ -17,7 +17,8 @@ from ssltk.data import decoder
 from ssltk.data.records import Content, Record
 from ssltk.data.sources import splits
 from ssltk.data.sources.arrays import NAMES, Array, Rows, bands_last
-from ssltk.data.sources.parts import Indexed, Options, Part, Records
+from ssltk.data.sources.indexed import Indexed
+from ssltk.data.sources.parts import Options, Part, Records
 from ssltk.errors import UserError, unknown
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from ssltk.data import ome
 from ssltk.data.records import Content, Counts, Record
 from ssltk.data.sources.filenames import suffix_of
-from ssltk.data.sources.parts import Files, Part
+from ssltk.data.sources.indexed import Files
+from ssltk.data.sources.parts import Part
 
 _SUFFIXES = ("tif", "tiff", "btf")
 

@@ -12,8 +12,9 @@ from unicodedata import normalize
 from ssltk.data.records import Record
 from ssltk.data.sources import numpy_files, splits
 from ssltk.data.sources.filenames import suffix_of
+from ssltk.data.sources.indexed import Files
 from ssltk.data.sources.labels import normalised
-from ssltk.data.sources.parts import Files, Options
+from ssltk.data.sources.parts import Options
 from ssltk.data.sources.tables import image_paths
 from ssltk.data.sources.tables.parser import NoHeader, Table, from_objects, read_rows
 from ssltk.data.sources.tables.roles import NoLabels
