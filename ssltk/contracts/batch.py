@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ssltk.errors import UserError
 from ssltk.hardware.devices import moved
 
 
@@ -70,9 +72,34 @@ class View:
     """[batch, patches], bool: the patches that the encoder does not see, row by row."""
     keep: int | None = None
     """If set, hidden patches are dropped, and each image must keep exactly this many. Otherwise they are replaced."""
+    placement: Tensor | None = None
+    """[batch, 3, 3], if known: the homography from a point (x, y, 1) here to the image. Both run from -1 to 1."""
 
     def masked(self, mask: Tensor, keep: int | None = None) -> "View":
         return replace(self, mask=mask, keep=keep)
+
+    def moved(self, pixels: Tensor, parameters: dict[str, Tensor], placement: Tensor | None) -> "View":
+        """A view made from this one, with further `parameters`. `placement` leads from the new pixels to these."""
+        known = None if self.placement is None or placement is None else self.placement @ placement
+        return View(pixels, self.parameters | parameters, placement=known)
+
+    def grid_in(self, other: "View", rows: int, columns: int) -> Tensor:
+        """[batch, rows, columns, 2]: where the centres of this view's patches lie in the other, for `grid_sample`.
+
+        The other view does not show a patch whose x or y is beyond -1 or 1.
+        """
+        if self.placement is None or other.placement is None:
+            raise UserError(
+                "needs to know where each view lies in its image. Give the view a placement, and each augmentation "
+                "either a placement method or moves_pixels = False."
+            )
+        first, second, third = other.placement.unbind(2)
+        # The adjugate serves a homography as its inverse, and unlike torch's inverse it never waits for the device.
+        back = torch.stack([second.cross(third, dim=1), third.cross(first, dim=1), first.cross(second, dim=1)], dim=1)
+        xs, ys = ((2 * torch.arange(count, device=back.device) + 1) / count - 1 for count in (columns, rows))
+        centres = F.pad(torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1), (0, 1), value=1.0)
+        points = torch.einsum("bij,hwj->bhwi", back @ self.placement, centres)
+        return points[..., :2] / points[..., 2:]
 
 
 @dataclass(frozen=True)

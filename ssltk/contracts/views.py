@@ -24,6 +24,8 @@ class Augmentation(nn.Module):
     """Which of the drawn parameters a term may predict."""
     resizes: ClassVar[bool] = False
     """Whether `apply` turns the canvas into an image of side `Context.size`."""
+    moves_pixels: ClassVar[bool] = True
+    """If so, a view knows where it lies in its image only by `placement`."""
     needs_rgb: bool = False
     """If so, it is left out, with a notice, for images that have another number of channels than three."""
     replayable: bool = False
@@ -39,6 +41,10 @@ class Augmentation(nn.Module):
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
         """Transform float pixels in [0, 1], each image alone, with no randomness and without changing the arguments."""
         raise NotImplementedError
+
+    def placement(self, parameters: dict[str, Tensor]) -> Tensor | None:
+        """[batch, 3, 3]: the homography from a point of `apply`'s result to its input. Both run from -1 to 1."""
+        return None
 
     def forward(self, pixels: Tensor, batch: Batch, generator: torch.Generator) -> tuple[Tensor, dict[str, Tensor]]:
         parameters = on_device(self.draw_own_rows(pixels.shape[1:], batch, generator), pixels.device)

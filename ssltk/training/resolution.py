@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch.nn.functional as F
 from einops import rearrange
@@ -26,7 +27,7 @@ def _reduced(view: View, share: float) -> View:
     """A patch keeps its size, so the mask gets a coarser grid, of which the same share is hidden."""
     full = view.pixels.shape[-1]
     side = reduced_side(full, share)
-    smaller = View(F.interpolate(view.pixels, side, mode="bilinear", antialias=True), view.parameters)
+    smaller = replace(view, pixels=F.interpolate(view.pixels, side, mode="bilinear", antialias=True))
     if view.mask is None:
         return smaller
     grid = math.isqrt(view.mask.shape[1])

@@ -23,6 +23,12 @@ LARGE_CANVAS = 64
 """From this side up, a CPU resizes bytes image by image faster than it multiplies the batch's matrices."""
 
 
+def affine(xx: Tensor, xy: Tensor, x: Tensor, yx: Tensor, yy: Tensor, y: Tensor) -> Tensor:
+    """[batch, 3, 3] from the entries of its first two rows."""
+    zero = torch.zeros_like(xx)
+    return torch.stack([xx, xy, x, yx, yy, y, zero, zero, zero + 1], dim=1).unflatten(1, (3, 3))
+
+
 class _Cutting(Augmentation):
     """Cuts out a "box", given as centre x, centre y, width and height in shares of the image, and resizes it."""
 
@@ -45,6 +51,10 @@ class _Cutting(Augmentation):
         boxes = self._in_pixels(parameters["box"], pixels).int().tolist()
         crops = (pixels[row : row + 1, :, y : y + h, x : x + w] for row, (x, y, w, h) in enumerate(boxes))
         return to_floats(torch.cat([F.interpolate(crop, self.size, mode="bilinear", antialias=True) for crop in crops]))
+
+    def placement(self, parameters: dict[str, Tensor]) -> Tensor:
+        x, y, width, height = parameters["box"].unbind(1)
+        return affine(width, 0 * x, 2 * x - 1, 0 * y, height, 2 * y - 1)
 
     @staticmethod
     def _in_pixels(box: Tensor, pixels: Tensor) -> Tensor:
@@ -114,6 +124,11 @@ class Flip(Augmentation):
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
         return where_applied(parameters["applied"], lambda chosen: chosen.flip(-1), pixels)
 
+    def placement(self, parameters: dict[str, Tensor]) -> Tensor:
+        sign = 1.0 - 2 * parameters["applied"]
+        zero = torch.zeros_like(sign)
+        return affine(sign, zero, zero, zero, zero + 1, zero)
+
 
 class QuarterTurn(Augmentation):
     """Turn anticlockwise by 0, 90, 180 or 270 degrees, each as likely as the others."""
@@ -128,3 +143,8 @@ class QuarterTurn(Augmentation):
         turns = parameters["turns"]
         pixels = where_applied(turns % 2, lambda chosen: chosen.rot90(1, (-2, -1)).contiguous(), pixels)
         return where_applied(turns // 2, lambda chosen: chosen.flip(-2, -1), pixels)
+
+    def placement(self, parameters: dict[str, Tensor]) -> Tensor:
+        angle = parameters["turns"] * (math.pi / 2)
+        cos, sin = angle.cos().round(), angle.sin().round()
+        return affine(cos, -sin, 0 * cos, sin, cos, 0 * cos)

@@ -88,5 +88,5 @@ class MultiView(ViewGenerator):
         views = {name: x.render(pixels, draws[name]) for name, x in zip(self.sizes, self.pipelines, strict=False)}
         if self.turn is not None:
             turned = self.turn.apply(views["x1"].pixels, draws["x3"])
-            views["x3"] = View(turned, views["x1"].parameters | {TURNS: draws["x3"]["turns"]})
+            views["x3"] = views["x1"].moved(turned, {TURNS: draws["x3"]["turns"]}, self.turn.placement(draws["x3"]))
         return views

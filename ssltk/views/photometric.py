@@ -39,6 +39,7 @@ def shift_hue(pixels: Tensor, turn: Tensor) -> Tensor:
 
 class _Sometimes(Augmentation):
     predictable = {"applied": Discrete(2)}  # noqa: RUF012
+    moves_pixels = False
     replayable = True
     p: float
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -53,10 +54,14 @@ class Pipeline(nn.Module):
         parts = [self._render_rows(slice(row, row + at_once), pixels, draws) for row in range(0, len(pixels), at_once)]
         named = zip(self.names, draws, strict=True)
         parameters = {f"{name}.{parameter}": value for name, drawn in named for parameter, value in drawn.items()}
-        return View(torch.cat(parts) if len(parts) > 1 else parts[0], parameters)
+        return View(torch.cat(parts) if len(parts) > 1 else parts[0], parameters, placement=self._placement(draws))
 
     def forward(self, batch: Batch, generator: torch.Generator) -> View:
         return self.render(batch.pixels, on_device(self.draw(batch, generator), batch.pixels.device))
+
+    def _placement(self, draws: StageDraws) -> Tensor | None:
+        moves = [stage.placement(drawn) for stage, drawn in zip(self.stages, draws, strict=True) if stage.moves_pixels]
+        return None if any(move is None for move in moves) else reduce(torch.matmul, moves)
 
     def _render_rows(self, rows: slice, canvases: Tensor, draws: StageDraws) -> Tensor:
         pixels = canvases[rows]

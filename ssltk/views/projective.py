@@ -55,13 +55,16 @@ class Warp(Augmentation):
         return {"homography": (self._coefficients(len(batch), generator) - mean) / deviation}
 
     def apply(self, pixels: Tensor, parameters: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
-        coefficients = F.pad(parameters["homography"] * self.deviation + self.mean, (0, 1), value=1.0)
         side = pixels.shape[-1]
         axis = (2 * torch.arange(side, device=pixels.device) + 1) / side - 1
         points = F.pad(torch.stack(torch.meshgrid(axis, axis, indexing="xy"), dim=-1), (0, 1), value=1.0)
-        mapped = rearrange(points, "h w xy1 -> (h w) xy1") @ rearrange(coefficients, "b (i j) -> b j i", i=3)
+        mapped = rearrange(points, "h w xy1 -> (h w) xy1") @ self.placement(parameters).mT
         grid = rearrange(mapped[..., :2] / mapped[..., 2:], "b (h w) xy -> b h w xy", h=side)
         return F.grid_sample(pixels, grid, align_corners=False).clamp_(0, 1)
+
+    def placement(self, parameters: dict[str, Tensor]) -> Tensor:
+        coefficients = F.pad(parameters["homography"] * self.deviation + self.mean, (0, 1), value=1.0)
+        return rearrange(coefficients, "b (i j) -> b i j", i=3)
 
     def _coefficients(self, count: int, generator: torch.Generator) -> Tensor:
         corners = torch.tensor(CORNERS)
@@ -99,5 +102,5 @@ class Projective(ViewGenerator):
     def render(self, pixels: Tensor, draws: Draws) -> dict[str, View]:
         of_pipeline, of_warp = draws
         original = self.pipeline.render(pixels, of_pipeline)
-        parameters = original.parameters | {HOMOGRAPHY: of_warp["homography"]}
-        return {"x1": original, "warped": View(self.warp.apply(original.pixels, of_warp), parameters)}
+        warped, placement = self.warp.apply(original.pixels, of_warp), self.warp.placement(of_warp)
+        return {"x1": original, "warped": original.moved(warped, {HOMOGRAPHY: of_warp["homography"]}, placement)}

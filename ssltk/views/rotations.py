@@ -9,6 +9,7 @@ from torch import Tensor
 from ssltk.contracts.batch import Batch, Discrete, View
 from ssltk.contracts.context import Context
 from ssltk.contracts.views import ViewGenerator
+from ssltk.views.geometric import QuarterTurn
 from ssltk.views.multi_view import TURNS
 from ssltk.views.pipeline import Pipeline, StageDraws
 
@@ -22,7 +23,7 @@ class Rotations(ViewGenerator):
 
     def __init__(self, context: Context, *, size: PositiveInt = 224, augmentations: dict[str, Any] = MILD) -> None:
         super().__init__()
-        self.pipeline = Pipeline(context, augmentations, size)
+        self.pipeline, self.turn = Pipeline(context, augmentations, size), QuarterTurn()
         self.sizes = dict.fromkeys(("x1", "r90", "r180", "r270"), size)
         self.layouts = dict.fromkeys(self.sizes, self.pipeline.layout | {TURNS: Discrete(4)})
         # With a pass each, BatchNorm's statistics would give the turn away.
@@ -36,5 +37,6 @@ class Rotations(ViewGenerator):
         views = {}
         for turns, name in enumerate(self.sizes):
             answer = torch.full((len(pixels),), turns, device=pixels.device)
-            views[name] = View(upright.pixels.rot90(turns, (-2, -1)), upright.parameters | {TURNS: answer})
+            placement = self.turn.placement({"turns": answer})
+            views[name] = upright.moved(upright.pixels.rot90(turns, (-2, -1)), {TURNS: answer}, placement)
         return views

@@ -21,6 +21,7 @@ class Gain(Augmentation):
     """Multiply the whole image by up to 1 ± `overall`, and each band by up to 1 ± `per_band`."""
 
     predictable = {"applied": Discrete(2), "offset": Continuous(1)}  # noqa: RUF012
+    moves_pixels = False
     replayable = True
 
     def __init__(self, context: Context, *, p: Share = 0.8, overall: Share = 0.2, per_band: Share = 0.1) -> None:
@@ -43,6 +44,7 @@ class Noise(Augmentation):
     """Add Gaussian noise to every value, with a standard deviation of up to `sigma` of the range."""
 
     predictable = {"applied": Discrete(2)}  # noqa: RUF012
+    moves_pixels = False
     replayable = True
     table: Tensor
 
@@ -72,6 +74,7 @@ class DropBands(Augmentation):
     """Set each band to 0 with probability `share`. At least one band is dropped, and at least one is kept."""
 
     predictable = {"applied": Discrete(2)}  # noqa: RUF012
+    moves_pixels = False
     replayable = True
 
     def __init__(self, context: Context, *, p: Share = 0.5, share: Annotated[float, Field(ge=0, lt=1)] = 0.1) -> None:
