@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ssltk.commands.anomalies import anomalies as anomalies
     from ssltk.commands.embed import embed as embed
     from ssltk.commands.embed import load as load
     from ssltk.commands.eval import evaluate as evaluate
     from ssltk.commands.export import export as export
     from ssltk.commands.neighbours import neighbours as neighbours
     from ssltk.commands.predict import predict as predict
+    from ssltk.commands.segment import segment as segment
     from ssltk.contracts.batch import Batch as Batch
     from ssltk.contracts.batch import Continuous as Continuous
     from ssltk.contracts.batch import Discrete as Discrete
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from ssltk.contracts.encoder import Encoder as Encoder
     from ssltk.contracts.evaluator import Evaluator as Evaluator
     from ssltk.contracts.evaluator import Features as Features
+    from ssltk.contracts.evaluator import Tile as Tile
     from ssltk.contracts.step import Step as Step
     from ssltk.contracts.terms import Constraint as Constraint
     from ssltk.contracts.terms import Head as Head
@@ -41,7 +44,7 @@ _MODULES = {
     "contracts.batch": ["Batch", "Continuous", "Discrete", "View"],
     "contracts.context": ["Context"],
     "contracts.encoder": ["Encoder"],
-    "contracts.evaluator": ["Evaluator", "Features"],
+    "contracts.evaluator": ["Evaluator", "Features", "Tile"],
     "contracts.step": ["Step"],
     "contracts.terms": ["Constraint", "Head", "Scatter", "Term"],
     "contracts.views": ["Augmentation", "ViewGenerator"],
@@ -51,6 +54,8 @@ _MODULES = {
     "commands.export": ["export"],
     "commands.neighbours": ["neighbours"],
     "commands.predict": ["predict"],
+    "commands.segment": ["segment"],
+    "commands.anomalies": ["anomalies"],
     "commands.eval": ["evaluate"],
     "training.command": ["train"],
     "layers": ["Frozen", "MovingAverage", "cosine_distance", "mlp"],

@@ -1,10 +1,10 @@
 """The built-in components, registered through the same hooks as any plugin's."""
 
-from ssltk.constraints import anchor, koleo, sigreg
+from ssltk.constraints import anchor, koleo, patch_consistency, sigreg
 from ssltk.constraints import distill as distill_constraint
 from ssltk.constraints import supervised as supervised_constraint
 from ssltk.encoders.adapter import TimmEncoder, TransformersEncoder
-from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, svm
+from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, segmentation, svm
 from ssltk.heads import (
     aet,
     barlow_twins,
@@ -84,6 +84,7 @@ def ssltk_constraints() -> dict[str, type]:
         "distill": distill_constraint.Distill,
         "supervised": supervised_constraint.Supervised,
         "koleo": koleo.KoLeo,
+        "patch_consistency": patch_consistency.PatchConsistency,
         "sigreg": sigreg.SigReg,
     }
 
@@ -96,6 +97,7 @@ def ssltk_evaluators() -> dict[str, type]:
         "svm": svm.Svm,
         "multilabel": multilabel.Multilabel,
         "retrieval": retrieval.Retrieval,
+        "segmentation": segmentation.Segmentation,
         "rankme": rankme.RankMe,
         "geometry": geometry.Geometry,
         "domain_probe": domain_probe.DomainProbe,

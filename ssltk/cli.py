@@ -29,6 +29,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A recipe's data key, such as data.root=scans, or views.size."),
 ]
+FalseAlarms = Annotated[float, typer.Option(help="The share of good images to flag.")]
 Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-pooled.")]
 
 
@@ -151,20 +152,60 @@ def predict(
 
 
 @app.command()
+def segment(
+    model: Model,
+    labelled: Annotated[str, typer.Argument(help="Images of which some have masks, as in masks/ beside images/.")],
+    source: Annotated[str, typer.Argument(help="The images to segment.")],
+    out: Annotated[Path, typer.Argument(help="A folder, which gets KEY.png for each image.")],
+    settings: Settings = None,
+) -> None:
+    """Give every image a mask, from a few that have one.
+
+    OUT.html shows overlays, and the IoU to expect.
+    """
+    with _importing():
+        from ssltk.commands.segment import segment
+    segment(model, labelled, source, out, overrides=settings or ())
+
+
+@app.command()
+def anomalies(
+    model: Model,
+    normal: Annotated[str, typer.Argument(help="Good images.")],
+    source: Annotated[str, typer.Argument(help="The images to check.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT.csv", help="Gets the columns key, score and flagged.")],
+    false_alarms: FalseAlarms = 0.05,
+    settings: Settings = None,
+) -> None:
+    """Flag the images that are unlike the good ones.
+
+    OUT.html shows where, as heat maps.
+    """
+    with _importing():
+        from ssltk.commands.anomalies import anomalies
+    anomalies(model, normal, source, out, false_alarms=false_alarms, overrides=settings or ())
+
+
+@app.command()
 def export(
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Takes pixels from 0 to 1, and gives features.")],
     labelled: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="Also give probabilities, from a classifier of these images.")
+        str | None, typer.Option(metavar="SOURCE", help="Also give what these images teach: classes or masks.")
     ] = None,
     domain: Annotated[str | None, typer.Option(help="For a model that aligns domains: the one it will see.")] = None,
+    normal: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Give anomaly scores instead, against these good images.")
+    ] = None,
+    false_alarms: FalseAlarms = 0.05,
     layer: Layer = "features",
     settings: Settings = None,
 ) -> None:
     """Write the model as one ONNX file, checked with onnxruntime."""
     with _importing():
         from ssltk.commands.export import export
-    export(model, out, labelled, layer=layer, domain=domain, overrides=settings or ())
+    options: dict[str, Any] = {"layer": layer, "domain": domain, "normal": normal, "false_alarms": false_alarms}
+    export(model, out, labelled, **options, overrides=settings or ())
 
 
 @app.command()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from marked import fit_briefly
 
 import ssltk
 from ssltk import testing
@@ -19,7 +20,8 @@ OPTIONS = {"view_generator": {"size": 32}, "encoder": {"model": "test_resnet"}, 
 
 
 @pytest.mark.parametrize("entry", SHIPPED, ids=lambda entry: f"{entry.kind}-{entry.name}")
-def test_a_shipped_component_conforms(entry):
+def test_a_shipped_component_conforms(entry, monkeypatch):
+    fit_briefly(monkeypatch)
     options = OPTIONS.get(entry.kind, {})
     if entry.kind == "head":
         options = narrow_head(REGISTRY, entry.name) | {"same_gradients": True}

@@ -21,7 +21,7 @@ NAME = "neighbours.png"
 def choose_file(asked: Path | None, spec: Any, source: Source) -> Output:
     """A sheet among the images would become one of them, so the usual one then goes to the cache folder."""
     file = asked or Path(NAME)
-    if _is_among_images(file, spec, source):
+    if is_among_images(file, spec, source):
         if asked:
             raise UserError(f"the sheet {file} would lie among the images of {source.name}. Name a file outside them.")
         file = cache_folder() / NAME
@@ -41,7 +41,7 @@ def draw(output: Output, queries: list[Record], found: list[list[Record]], sourc
         sheet.save(draft, "PNG")
 
 
-def _is_among_images(file: Path, spec: Any, source: Source) -> bool:
+def is_among_images(file: Path, spec: Any, source: Source) -> bool:
     folder = Path(os.path.realpath(file.parent))
     places = spec.values() if isinstance(spec, dict) else spec if isinstance(spec, list) else [spec]
     roots = [Path(x) for x in places if isinstance(x, str | os.PathLike) and os.path.isdir(x)]

@@ -10,6 +10,7 @@ from ssltk.commands.outputs import Output
 from ssltk.commands.settings import Settings
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import OptionError
+from ssltk.evaluation.dense import has_masks
 from ssltk.evaluation.results import announce
 from ssltk.evaluation.scorer import Scorer
 from ssltk.evaluation.sets import open_sets
@@ -36,7 +37,7 @@ def evaluate(model: ModelName, overrides: Overrides = ()) -> dict[str, Any]:
         recipe = ScoringRecipe(merged, settings.registry)
         output = _results_file(Path(recipe.output)) if recipe.output else None
         sets, skipped = open_sets(recipe), Skipped(recipe.data.max_skipped)
-        loaded = settings.load(settings.bands_for(sets[0]))
+        loaded = settings.load(settings.bands_for(sets[0]), any_size=has_masks([x for x in sets if x]))
         scorer = Scorer(recipe, replace(loaded.context, inventory=sets[0]), None, skipped, loaded.bands, sets=sets)
         results = scorer.score_model(loaded.encoder, settings.card, settings.layers)
     scorer.describe()

@@ -38,7 +38,7 @@ class Settings(DataSettings):
                 known = keys_marked(Mark.INFERENCE)
                 raise OptionError(key, f"nothing is trained here, so this is an {unknown('key', key, known)}")
         self.card = Card(model)
-        self._loaded: dict[tuple[Bands | None, tuple[int, int] | None], Model] = {}
+        self._loaded: dict[tuple[Bands | None, tuple[int, int] | None, bool], Model] = {}
         self.inherited = MergedRecipe({"data": {"align_domains": bool(self.card.domain_means)}})
         if run := self.card.named_run:
             stored = run.stored()
@@ -57,7 +57,7 @@ class Settings(DataSettings):
     def open(self, spec: Any, *, labelled: bool = False) -> Source:
         """How a run's own set is laid out says nothing about another, which is read by the overrides alone."""
         data = self.data
-        if not any(_same_place(spec, own) for own in (data.train, data.val)):
+        if not any(same_place(spec, own) for own in (data.train, data.val)):
             names = [key.removeprefix("data.") for key in keys_marked(Mark.OF_ONE_SET)]
             data = replace(data, **{x: getattr(Data(), x) for x in names if x not in self.changes.get("data", {})})
         if labelled:
@@ -72,16 +72,16 @@ class Settings(DataSettings):
             return open_source(spec, "domain", data, split=None)
         return source
 
-    def load(self, bands: Bands | None, frame: tuple[int, int] | None = None) -> Model:
+    def load(self, bands: Bands | None, frame: tuple[int, int] | None = None, any_size: bool = False) -> Model:
         """For images of some `bands`, or by default of its own. A `frame`'s height and width show whole images."""
-        if (bands, frame) not in self._loaded:
-            self._loaded[bands, frame] = self._load(bands or self.card.bands, frame)
-        return self._loaded[bands, frame]
+        if (key := (bands, frame, any_size)) not in self._loaded:
+            self._loaded[key] = self._load(bands or self.card.bands, frame, any_size or bool(frame))
+        return self._loaded[key]
 
-    def _load(self, bands: Bands | None, frame: tuple[int, int] | None) -> Model:
+    def _load(self, bands: Bands | None, frame: tuple[int, int] | None, any_size: bool) -> Model:
         size, channels = max(frame) if frame else self.size, bands.count if bands else None
         with self.merged.locating():
-            encoder = self.card.build(size, channels, layers=self.layers, any_size=bool(frame), registry=self.registry)
+            encoder = self.card.build(size, channels, layers=self.layers, any_size=any_size, registry=self.registry)
             encoder.framing = self.framing or encoder.framing
             framing = Framing(*frame, interpolation=encoder.interpolation) if frame else None
             if frame and encoder.patch_size:
@@ -113,6 +113,6 @@ class Settings(DataSettings):
         return Option(name, kind, default).validate(given[name], f"{table}.{name}") if name in given else default
 
 
-def _same_place(one: Any, other: Any) -> bool:
+def same_place(one: Any, other: Any) -> bool:
     places = [x for x in (one, other) if isinstance(x, str | os.PathLike)]
     return len(places) == 2 and os.path.realpath(one) == os.path.realpath(other)

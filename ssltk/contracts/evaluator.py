@@ -15,6 +15,20 @@ if TYPE_CHECKING:
 Scores = dict[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """An image that has a mask, or a part of a large one. All the tiles of an evaluation have one size."""
+
+    patches: Tensor
+    """[rows, columns, dim], float16: four of the encoder's stages, each layer-normalised. They cover the pixels."""
+    pixels: Tensor
+    """[channels, height, width]: uint8 for ordinary pictures, and otherwise float32 from 0 to 1."""
+    mask: Tensor
+    """[height, width], uint8: an index into `Features.mask_names`, or 255 to be ignored."""
+    augmented: bool = False
+    """Whether it is an enlarged part of the tile before it: to fit on, and never to score."""
+
+
 @dataclass(frozen=True)
 class Features:
     """One layer's vectors for a set of images. The fitting set and the scored set share their names and indices."""
@@ -33,6 +47,9 @@ class Features:
     """[images, copies, dim]: the vectors of randomly cropped and flipped copies, if the evaluator asked for them."""
     groups: Tensor | None = None
     """[images]: a number that near-duplicates share, and images with one `data.columns.group`."""
+    tiles: tuple[tuple[Tile, ...], ...] = ()
+    """Each image's, for an evaluator that needs "masks"."""
+    mask_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -42,6 +59,8 @@ class Features:
         if rows.dtype == torch.bool and rows.all():
             return self
         changes: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        if self.tiles:
+            changes["tiles"] = tuple(self.tiles[row] for row in torch.arange(len(self))[rows].tolist())
         return replace(self, **changes)
 
     def split(self, share: float = 0.1) -> tuple["Features", "Features"]:
@@ -66,7 +85,7 @@ class Features:
 class Evaluator:
     """Scores cached features. It is called for each layer and fold, and for each encoder that is compared."""
 
-    needs: ClassVar[Literal["labels", "label_sets", "domains"] | None] = None
+    needs: ClassVar[Literal["labels", "label_sets", "domains", "masks"] | None] = None
     """Images without this are left out. If too few have it, the evaluator is skipped with a notice."""
     higher_is_better: ClassVar[bool] = True
     """Of the headline, for the verdict."""

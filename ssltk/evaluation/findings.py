@@ -16,16 +16,19 @@ from ssltk.evaluation.splits import BY_CLASS, Splits
 from ssltk.evaluation.tables import Tables
 from ssltk.evaluators.domain_probe import DomainProbe
 from ssltk.evaluators.knn import Knn
+from ssltk.evaluators.segmentation import Segmentation
 from ssltk.inference.forward import Tap
 from ssltk.recipe.options import validate
 from ssltk.recipe.resolved import Choice, ScoringRecipe
 from ssltk.recipe.settings import Readout
 
 FOR_DOMAINS = {"knn": Knn, "domain_probe": DomainProbe}
+FOR_MASKS = {"segmentation": Segmentation}
 NEEDED = {
     "labels": "labels of two classes, on three images or more",
     "label_sets": "a `labels` column",
     "domains": "two domains",
+    "masks": "masks, on three images or more",
     None: "three images or more",
 }
 
@@ -41,14 +44,14 @@ class Findings:
 
 
 class Evaluators:
-    def __init__(self, recipe: ScoringRecipe, context: Context) -> None:
+    def __init__(self, recipe: ScoringRecipe, context: Context, only_masks: bool = False) -> None:
         for name, choice in recipe.evaluators.items():
             if name in RESERVED:
                 raise OptionError(choice.key, f"results.json already uses '{name}'. Choose another key.")
             with under(f"{choice.key}.layers"):
                 for layer in choice.common.layer_names:
                     context.layer_shape(layer)
-        self.unasked = dict(_for_domains(recipe))
+        self.unasked = dict(_unasked(recipe, FOR_DOMAINS | (FOR_MASKS if only_masks else {})))
         self.choices = recipe.evaluators | self.unasked
         self.built: dict[str, Evaluator] = {name: choice.build(context) for name, choice in self.choices.items()}
         self.taps = tuple(dict.fromkeys([Tap(), *(tap for choice in self.choices.values() for tap in _taps(choice))]))
@@ -60,7 +63,7 @@ class Evaluators:
         encoders = list(dict.fromkeys(name for name, _ in raw))
         findings = Findings(baselines={name: {} for name in encoders if name not in (TRAINED, START)})
         for name, choice in self.choices.items():
-            if name in self.unasked and len(splits.images.domain_names) < 2:
+            if name in self.unasked and name in FOR_DOMAINS and len(splits.images.domain_names) < 2:
                 continue
             with under(choice.key):
                 self._run_one(name, splits, raw if self.built[name].needs == "domains" else aligned, encoders, findings)
@@ -94,10 +97,10 @@ class Evaluators:
             findings.by_class[name] = {key: x for key, x in measured.items() if x.metric == measured[TRAINED].metric}
 
 
-def _for_domains(recipe: ScoringRecipe) -> Iterator[tuple[str, Choice[Readout]]]:
-    """What a set with domains gets without asking, unless the recipe sets it to false or has no evaluators."""
+def _unasked(recipe: ScoringRecipe, classes: Mapping[str, type]) -> Iterator[tuple[str, Choice[Readout]]]:
+    """What a set with domains or masks gets unasked, unless the recipe sets it to false or has no evaluators."""
     chosen = [choice.cls for choice in recipe.evaluators.values()]
-    for name, cls in FOR_DOMAINS.items():
+    for name, cls in classes.items():
         key = f"evaluators.{name}"
         if chosen and cls not in chosen and name not in recipe.evaluators and key not in recipe.merged.origins:
             yield name, Choice(key, name, cls, validate({}, key, cls)[0], Readout())

@@ -8,7 +8,7 @@ from ssltk import console
 TRAINED, START = "trained", "start"
 RESERVED = ("format", "verdict", "run", "baselines")
 """The keys of results.json that are no evaluator's."""
-SHARES = ("top1", "top5", "across_domains", "map", "precision", "own_domain", "chance")
+SHARES = ("top1", "top5", "across_domains", "map", "precision", "own_domain", "chance", "miou")
 MOST_DOMAINS_ON_A_LINE = 8
 
 

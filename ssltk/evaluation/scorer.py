@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,7 @@ from ssltk.data.unreadable import Skipped
 from ssltk.encoders.export import export, load_export, write_extras
 from ssltk.errors import OptionError, UserError, under
 from ssltk.evaluation import notes, verdict
+from ssltk.evaluation.dense import has_classes, has_masks, with_tiles
 from ssltk.evaluation.findings import Evaluators, Findings
 from ssltk.evaluation.monitor import Monitor
 from ssltk.evaluation.pictures import Pictures
@@ -63,7 +65,11 @@ class Scorer:
         self.source, self.reads_labels = source, reads_labels
         self.fitting, self.val = sets or open_sets(recipe, source)
         self.sets = [self.fitting, self.val] if self.val else [self.fitting]
-        self.evaluators = Evaluators(recipe, context)
+        self.evaluators = Evaluators(recipe, context, has_masks(self.sets) and not has_classes(self.sets))
+        self.dense = [name for name, evaluator in self.evaluators.built.items() if evaluator.needs == "masks"]
+        self._dense_notes: list[str] = []
+        if self.dense:
+            self.context = replace(context, any_size=True)
         self.baselines = {name: self._baseline(name) for name in recipe.evaluation.baselines}
         self.models = recipe.models()
         if source and recipe.data.align_domains:
@@ -119,7 +125,8 @@ class Scorer:
             recorded = run.read_results()["verdict"].get("start") or run.stored().table["encoder"]
             pretrained = bool(recorded.get("pretrained"))
             size = None if pretrained else encoder.size  # A pretrained start was exported at its best size.
-            start = Card(run.start).build(size, self.bands.count, layers=layers, registry=self.recipe.registry)
+            options: dict[str, Any] = {"layers": layers, "any_size": bool(self.dense), "registry": self.recipe.registry}
+            start = Card(run.start).build(size, self.bands.count, **options)
             if not pretrained and needs_fitting(start, encoder):  # Format 1 stored it as it was initialised.
                 framed = self._ready(start).frame(self.fitting.sample(NORM_IMAGES), self.skipped)
                 fit_norms(start, encoder, mixed_batches(framed))
@@ -151,7 +158,7 @@ class Scorer:
             raise OptionError("evaluation.baselines", f"the results already use '{name}'. Write './{name}'.")
         with under("evaluation.baselines"):
             card = Card(name)
-            encoder = card.build(channels=self.bands.count, registry=self.recipe.registry)
+            encoder = card.build(channels=self.bands.count, any_size=bool(self.dense), registry=self.recipe.registry)
         own = card.bands
         return encoder, own if own and own.ranges and own.count == self.bands.count else self.bands
 
@@ -161,6 +168,8 @@ class Scorer:
         models = {TRAINED: self._ready(encoder)} | ({START: self._ready(start)} if start else {})
         models |= {name: self._ready(*baseline) for name, baseline in self.baselines.items()}
         raw = self._read(models)
+        if self.dense:
+            raw = with_tiles(raw, models, self.sets, self.recipe.evaluation.max_images, self._dense_notes)
         others = [raw[name, Tap()] for name in models if name != TRAINED]
         splits = Splits.of(raw[OWN], self._unscorable, others, self.context.device)
         findings = self.evaluators.run(splits, raw, self._aligned(raw))
@@ -203,6 +212,7 @@ class Scorer:
         folds = next((measured[TRAINED].folds for measured in findings.by_class.values()), [])
         trained_on_it = self.recipe.evaluation.train is None and self.source is not None
         yield from splits.notes
+        yield from self._dense_notes
         yield from notes.on_sampling(self.sets, self.recipe.evaluation.max_images)
         yield from notes.on_labels(splits, folds, trained_on_it)
         yield from notes.on_domains(splits)

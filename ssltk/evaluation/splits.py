@@ -16,7 +16,7 @@ from ssltk.inference.groups import deal, groups
 from ssltk.inference.neighbours import among, originals
 
 FOLDS, MOST_TO_CROSS_VALIDATE = 5, 5000
-BY_CLASS = ("labels", "label_sets")
+BY_CLASS = ("labels", "label_sets", "masks")
 
 
 class Fold(NamedTuple):
@@ -49,6 +49,7 @@ class Splits:
         self.boundary, self.in_val = boundary, torch.arange(len(records)) >= boundary
         self.keys = [record.key for record in records]
         self.labelled = self.having("label_sets" if several else "labels")
+        self.tiled = torch.zeros(len(records), dtype=torch.bool)
         self.trained = torch.from_numpy(np.isin(self.groups, self.groups[trained]))
         self.notes: list[str] = []
         self.kept = self._first_of_each(firsts)
@@ -76,6 +77,8 @@ class Splits:
         found = groups(*sets, notes=notes, also=also, device=device)
         splits = cls(records, originals(*sets), among(trained_labels, *sets), len(sets[0]), found)
         splits.notes += notes
+        if sets[0].tiles:
+            splits.tiled = torch.tensor([bool(tiles) for table in sets for tiles in table.tiles])
         return splits
 
     def view(self, sets: Sequence[FeatureTable], rows: Tensor, copies: int = 0) -> Features:
@@ -84,7 +87,9 @@ class Splits:
         table = sets[in_val]
         own = slice(None) if len(rows) == len(table) else rows - self.boundary if in_val else rows
         augmented = table.augmented[own, :copies] if copies and table.augmented is not None else None
-        return replace(self.images.take(rows), vectors=table.vectors[own], augmented=augmented)
+        tiles = tuple(table.tiles[row] for row in torch.arange(len(table))[own].tolist()) if table.tiles else ()
+        images = replace(self.images.take(rows), tiles=tiles, mask_names=table.mask_names)
+        return replace(images, vectors=table.vectors[own], augmented=augmented)
 
     @property
     def all_trained(self) -> bool:
@@ -95,6 +100,8 @@ class Splits:
         """A mask of the images that have what an evaluator needs."""
         if needs is None:
             return torch.ones(len(self.images), dtype=torch.bool)
+        if needs == "masks":
+            return self.tiled
         values = getattr(self.images, needs)
         if values is None:
             return torch.zeros(len(self.images), dtype=torch.bool)
@@ -128,7 +135,7 @@ class Splits:
     def _is_sound(self, fold: Fold, needs: str | None) -> bool:
         if len(fold.train) < 2 or not len(fold.val):
             return False
-        if needs is None:
+        if needs in (None, "masks"):
             return True
         values = getattr(self.images, needs)[fold.train]
         return bool((values != values.flatten()[0]).any())

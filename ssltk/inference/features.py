@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ssltk import console
+from ssltk.contracts.evaluator import Tile
 from ssltk.data.records import Record, as_digests
 from ssltk.data.unreadable import Skipped
 from ssltk.inference.cache import Cache
@@ -42,6 +43,9 @@ class FeatureTable:
     """[images, copies, dim], if copies were asked for."""
     thumbnails: Tensor | None = None
     """[images, side, side], uint8: each whole image in grey. `groups` tells near-duplicates by them too."""
+    tiles: tuple[tuple[Tile, ...], ...] = ()
+    """For each image, if a dense evaluator asked for them. Their masks index `mask_names`."""
+    mask_names: tuple[str, ...] = ()
     reused: int = 0
     """How many of the images came from the cache."""
 

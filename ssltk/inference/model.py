@@ -45,6 +45,9 @@ class Model:
         self.batch_size = min(max(at_once // (self.framing.height * self.framing.width), 1), MOST_AT_ONCE)
         """It is halved whenever the device's memory runs out."""
 
+    def in_frame(self, framing: Framing) -> "Model":
+        return Model(self.encoder, self.bands, self.device, self._wanted, framing)
+
     def frame(self, records: Iterable[Record], skipped: Skipped) -> Iterator[Framed]:
         """The readable ones. Beside a GPU they are decoded ahead of the model, and on a CPU in turns with it."""
         threads, ahead = torch.get_num_threads(), self.device.type != "cpu"

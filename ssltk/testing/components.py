@@ -10,11 +10,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from einops import repeat
 from torch import Tensor
 
 from ssltk.contracts.batch import Discrete, Layout, View
 from ssltk.contracts.context import Context
-from ssltk.contracts.evaluator import Features
+from ssltk.contracts.evaluator import Features, Tile
 from ssltk.contracts.step import Step
 from ssltk.contracts.terms import Head
 from ssltk.encoders.export import export
@@ -158,4 +159,10 @@ def _features(count: int, copies: int) -> Features:
     vectors = torch.randn(count, 8, generator=generator) + 2 * torch.eye(8)[labels]
     augmented = vectors[:, None] + 0.1 * torch.randn(count, copies, 8, generator=generator) if copies else None
     label_sets = torch.eye(len(NAMES.classes), dtype=torch.int8)[labels]
-    return Features(vectors, labels, domains, NAMES.classes, NAMES.domains, label_sets, augmented)
+    features = Features(vectors, labels, domains, NAMES.classes, NAMES.domains, label_sets, augmented)
+    masks = torch.randint(2, (count, 2, 2), generator=generator)
+    patches = (torch.randn(count, 2, 2, 8, generator=generator) + 2 * torch.eye(8)[masks]).half()
+    masks = repeat(masks.byte(), "b h w -> b (h 4) (w 4)")
+    pixels = repeat(128 * masks, "b h w -> b 3 h w")
+    tiles = tuple((Tile(*parts),) for parts in zip(patches, pixels, masks, strict=True))
+    return replace(features, tiles=tiles, mask_names=("0", "1"))

@@ -4,6 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 from collection import metrics_of
+from marked import SMALL, fit_briefly, save, write_scenes
+from PIL import Image
 from torch.utils._pytree import tree_leaves
 
 import ssltk
@@ -18,12 +20,25 @@ COMMANDS = {
     "load": lambda run, images: ssltk.load(run).patches(images / "val").features,
     "neighbours": lambda run, images: [x.cosine for x in ssltk.neighbours(run, images / "val", [query(images)])[0]],
     "predict": lambda run, images: ssltk.predict(run, images / "train", images / "val").confidences,
+    "segment": lambda run, images: segmented(run),
+    "anomalies": lambda run, images: ssltk.anomalies(run, *halves(images), overrides=SMALL).scores,
     "export": lambda run, images: run_onnx(ssltk.export(run, "model.onnx")),
 }
 
 
 def query(images):
     return images / "train" / "day" / "down" / "0.png"
+
+
+def halves(images):
+    return images / "val" / "day", images / "val" / "night" / "down"
+
+
+def segmented(run):
+    with pytest.MonkeyPatch.context() as patch:
+        fit_briefly(patch)
+        found = ssltk.segment(run, write_scenes("few", range(2)), "few", overrides=SMALL)
+    return [found.miou, np.mean(found.masks)]
 
 
 def run_onnx(file):
@@ -55,11 +70,14 @@ def scores(finished, images, tmp_path_factory):
     """Of all the evaluators at once, so that the features are extracted once."""
     table = tmp_path_factory.mktemp("table") / "table.csv"
     rows = [f"{file},{file.parent.name},{file.parent.name}|x,{file.parts[-3]}" for file in images.glob("train/*/*/*")]
-    table.write_text("\n".join(["path,label,labels,domain", *sorted(rows)]))
+    save(mask := table.with_name("mask.png"), np.tri(*Image.open(query(images)).size[::-1], dtype=np.uint8))
+    rows = [f"{row},{'' if number % 32 else mask}" for number, row in enumerate(sorted(rows))]
+    table.write_text("\n".join(["path,label,labels,domain,mask", *rows]))
     tables = [f"data.train={table}", *(f"evaluators.{name}={{}}" for name in EVALUATORS)]
     tables.append("train.precision=fp32")  # Rounding could join two more images, and so change the folds.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SSLTK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        fit_briefly(patch)
         return on_both(lambda: ssltk.evaluate(finished / "encoder", tables), tmp_path_factory.mktemp("cache"), patch)
 
 
