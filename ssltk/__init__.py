@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ssltk.commands.neighbours import neighbours as neighbours
     from ssltk.commands.predict import predict as predict
     from ssltk.commands.segment import segment as segment
+    from ssltk.commands.select import select as select
     from ssltk.contracts.batch import Batch as Batch
     from ssltk.contracts.batch import Continuous as Continuous
     from ssltk.contracts.batch import Discrete as Discrete
@@ -56,6 +57,7 @@ _MODULES = {
     "commands.predict": ["predict"],
     "commands.segment": ["segment"],
     "commands.anomalies": ["anomalies"],
+    "commands.select": ["select"],
     "commands.eval": ["evaluate"],
     "training.command": ["train"],
     "layers": ["Frozen", "MovingAverage", "cosine_distance", "mlp"],

@@ -134,11 +134,30 @@ def neighbours(
 
 
 @app.command()
+def select(
+    model: Model,
+    source: Images,
+    table: Annotated[Path, typer.Argument(metavar="TABLE.csv", help="Gets more rows. Its labels guide the choice.")],
+    count: Annotated[int, typer.Option("-n", "--count", min=1, help="How many images to add.")] = 40,
+    layer: Layer = "features",
+    settings: Settings = None,
+) -> None:
+    """Choose the images most worth labelling.
+
+    TABLE.html is a page to label them on.
+    """
+    with _importing():
+        from ssltk.commands.select import select
+    select(model, source, table, count, layer=layer, overrides=settings or ())
+
+
+@app.command()
 def predict(
     model: Model,
     labelled: Annotated[str, typer.Argument(help="Images of which some have labels: class folders, or a table.")],
     source: Annotated[str, typer.Argument(help="The images to label. It may be the same as LABELLED.")],
     out: Annotated[Path, typer.Argument(metavar="OUT.csv", help="Gets the columns key, label and confidence.")],
+    also: Annotated[list[str] | None, typer.Option(help="More labels, such as a filled-in OUT.next.csv.")] = None,
     layer: Layer = "features",
     settings: Settings = None,
 ) -> None:
@@ -148,7 +167,7 @@ def predict(
     """
     with _importing():
         from ssltk.commands.predict import predict
-    predict(model, labelled, source, out, layer=layer, overrides=settings or ())
+    predict(model, [labelled, *(also or ())], source, out, layer=layer, overrides=settings or ())
 
 
 @app.command()
@@ -191,8 +210,10 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Takes pixels from 0 to 1, and gives features.")],
     labelled: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="Also give what these images teach: classes or masks.")
+        list[str] | None, typer.Option(metavar="SOURCE", help="Also give what these teach. May be repeated.")
     ] = None,
+    source: Annotated[str | None, typer.Option(help="More images to learn from, as predict's SOURCE.")] = None,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise it, if under 1% of the answers change.")] = False,
     domain: Annotated[str | None, typer.Option(help="For a model that aligns domains: the one it will see.")] = None,
     normal: Annotated[
         str | None, typer.Option(metavar="SOURCE", help="Give anomaly scores instead, against these good images.")
@@ -205,7 +226,7 @@ def export(
     with _importing():
         from ssltk.commands.export import export
     options: dict[str, Any] = {"layer": layer, "domain": domain, "normal": normal, "false_alarms": false_alarms}
-    export(model, out, labelled, **options, overrides=settings or ())
+    export(model, out, labelled or None, source=source, int8=int8, **options, overrides=settings or ())
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Made-up images, shards and recipes that the tests share."""
 
+import csv
 import io
 import json
 import tarfile
@@ -139,3 +140,31 @@ class Trap:
 
     def __reduce__(self):
         return open, ("owned", "w")
+
+
+def read_csv(file):
+    with open(file, encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def fill_in(file, label_of):
+    """Give each row of a table its key's label, as a person would."""
+    rows = [row | {"label": row["label"] or label_of(row["key"])} for row in read_csv(file)]
+    with open(file, "w", encoding="utf-8", newline="") as stream:
+        writer = csv.DictWriter(stream, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def patterns(labels, seed=0):
+    """Noisy images of 8 px, each with its class's pattern."""
+    looks = np.random.default_rng(99).uniform(64, 192, (max(labels) + 1, 4, 4, 3)).repeat(2, 1).repeat(2, 2)
+    noise = np.random.default_rng(seed).normal(0, 40, (len(labels), 8, 8, 3))
+    return (looks[labels] + noise).clip(0, 255).astype(np.uint8)
+
+
+def write_patterns(folder, labels, seed=0):
+    """Loose images, whose names begin with their class."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for index, image in enumerate(patterns(labels, seed)):
+        Image.fromarray(image).save(f"{folder}/{labels[index]}_{index}.png")

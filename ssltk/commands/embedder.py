@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import count
 
 from ssltk import console
 from ssltk.commands.settings import Settings
@@ -37,15 +38,15 @@ class Embedder:
     tap: Tap
     cache: Cache
 
-    def embed_source(self, source: Source, label: str = "source", *, labelled_only: bool = False) -> FeatureTable:
-        """Say what the source holds, and what could not be read."""
+    def embed_source(self, source: Source, label: str = "source", most_unlabelled: int | None = None) -> FeatureTable:
+        """Say what the source holds, and what could not be read. Every image with a label is embedded."""
         # Labels are not looked for in a source that is only embedded, so their absence is no news.
-        console.say(label, str(source) if labelled_only else str(source).replace(", no labels", "", 1))
+        console.say(label, str(source).replace(", no labels", "", 1) if most_unlabelled is None else str(source))
         records: Iterable[Record] = source.records()
         total = source.length
-        if labelled_only:
-            records = (record for record in records if record.classes)
-            total = source.count().labelled if source.counted else None
+        if most_unlabelled is not None and (total is None or total > most_unlabelled):
+            passed = count()
+            records, total = (x for x in records if x.is_annotated or next(passed) < most_unlabelled), None
         skipped = Skipped(self.settings.data.max_skipped)
         found = self.embed(records, total, skipped)
         for name, reason in skipped.reasons.items():
@@ -68,11 +69,8 @@ class Embedder:
         """If the settings say so. The `known` means come back with those that were new."""
         if not self.settings.data.align_domains:
             return found, {}
+        self.check_domains(found, known)
         domains = found.domains
-        if not any(domains) and not known and not self.settings.card.domain_means:
-            problem = "these images have no domains, so there are no means to subtract."
-            fix = 'If their folders are domains, set data.layout="domain".'
-            raise OptionError("data.align_domains", f"{problem} {fix}")
         means = domain_means(found.vectors, domains, known)
         present = sorted({domain or NO_DOMAIN for domain in domains})
         old, new = ([name for name in present if (name in known) == was_known] for was_known in (True, False))
@@ -81,6 +79,12 @@ class Embedder:
         for note in notes_on_means(domains, known):
             console.say("note", note)
         return aligned_table(found, means), means
+
+    def check_domains(self, found: FeatureTable, known: Means) -> None:
+        if not any(found.domains) and not known and not self.settings.card.domain_means:
+            problem = "these images have no domains, so there are no means to subtract."
+            fix = 'If their folders are domains, set data.layout="domain".'
+            raise OptionError("data.align_domains", f"{problem} {fix}")
 
 
 def check_finite(found: FeatureTable) -> None:

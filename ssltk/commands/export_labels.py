@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from ssltk import console
 from ssltk.commands.deployment import Deployment
 from ssltk.commands.embedder import embedding
-from ssltk.commands.labelled import check_labels, learn
+from ssltk.commands.labelled import Labelled
+from ssltk.commands.learning import learn, pool_of
 from ssltk.commands.onnx_file import check_size
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source
@@ -15,40 +16,58 @@ from ssltk.errors import OptionError, UserError, unknown
 from ssltk.inference.domains import Means, less_nearest_mean
 from ssltk.inference.forward import Tap
 
-TOLERANCES = {"probabilities": 0.05}
-"""A classifier magnifies the features' rounding."""
+TOLERANCES = dict.fromkeys(("probabilities", "value", "interval"), 0.05)
+"""What is learned from the features magnifies their rounding."""
 
 
 class Deployed(nn.Module):
-    """Pixels from 0 to 1 to features, as `embed` gives them, and then to probabilities, as `predict` does."""
+    """Pixels from 0 to 1 to features, as `embed` gives them, and then to answers, as `predict` does.
+
+    `embed` aligns domains only when it is told to, so `means` may be for the answers alone.
+    """
 
     means: Tensor | None
 
-    def __init__(self, encoder: nn.Module, tap: Tap, means: Tensor | None, classifier: nn.Module | None) -> None:
+    def __init__(self, encoder: nn.Module, tap: Tap, means: Tensor | None, shown: bool, head: nn.Module | None) -> None:
         super().__init__()
-        self.encoder, self.tap, self.classifier = encoder, tap, classifier
+        self.encoder, self.tap, self.shown, self.head = encoder, tap, shown, head
         self.register_buffer("means", means)
-        self.outputs = ["features", "probabilities"] if classifier else ["features"]
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        features = self.tap.vectors(self.encoder(pixels))
-        if self.means is not None:
-            features = less_nearest_mean(F.normalize(features), self.means)
-        return (features, self.classifier(features).softmax(1)) if self.classifier else (features,)
+        plain = self.tap.vectors(self.encoder(pixels))
+        features = plain if self.means is None else less_nearest_mean(F.normalize(plain), self.means)
+        answers = self.head(features) if self.head else ()
+        return features if self.shown else plain, *(answers if isinstance(answers, tuple) else [answers])
 
 
-def for_labels(settings: Settings, examples: Source | None, layer: str, domain: str | None) -> Deployment:
+def for_labels(
+    settings: Settings, examples: Labelled | None, source: Source | None, layer: str, domain: str | None
+) -> Deployment:
     if examples:
-        check_labels(examples)
-    with embedding(settings, examples, Tap(layer)) as embedder:
-        check_size(embedder.model.encoder)
-        learned = learn(embedder, examples) if examples else None
-    means = _means_to_subtract(settings, learned.means if learned else embedder.stored_means, domain)
-    module = Deployed(embedder.model.encoder, embedder.tap, means, learned.classifier if learned else None)
+        examples.check(has_source=source is not None)
+    first = next(filter(None, [*(examples.sources if examples else ()), source]), None)
+    with embedding(settings, first, Tap(layer)) as embedder:
+        model = embedder.model
+        check_size(model.encoder)
+        learned, means = (
+            learn(embedder, pool_of(embedder, examples, source)) if examples else (None, embedder.stored_means)
+        )
+    subtracted = _means_to_subtract(settings, means, domain)
+    module = Deployed(
+        model.encoder, embedder.tap, subtracted, settings.data.align_domains, learned.module if learned else None
+    )
     if not learned:
-        return Deployment(embedder.model, module, module.outputs, "features")
-    summary = f"features and probabilities of {len(learned.classes):,} classes"
-    return Deployment(embedder.model, module, module.outputs, summary, {"classes": learned.classes}, TOLERANCES)
+        return Deployment(model, module, ["features"], "features")
+    summary = f"probabilities of {len(learned.classes):,} classes" if learned.classes else "a value with its interval"
+    return Deployment(
+        model,
+        module,
+        ["features", *learned.outputs],
+        f"features and {summary}",
+        learned.metadata,
+        TOLERANCES,
+        (lambda outputs: learned.decided(outputs[1:])) if learned.classes else None,
+    )
 
 
 def _means_to_subtract(settings: Settings, means: Means, domain: str | None) -> Tensor | None:

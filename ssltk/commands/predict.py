@@ -1,44 +1,30 @@
-"""`ssltk predict`: a label and a confidence for every image, from a few labelled ones."""
+"""`ssltk predict`: an answer for every image, from a few labelled ones."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
+from typing import Any
 
 from ssltk import console
-from ssltk.commands.embedder import check_finite, embedding
-from ssltk.commands.labelled import Doubt, Learned, check_labels, learn
+from ssltk.commands.embedder import embedding
+from ssltk.commands.label_table import LabelTable
+from ssltk.commands.labelled import Labelled, Pool
+from ssltk.commands.labelling_page import write_page
+from ssltk.commands.learned import listed
+from ssltk.commands.learning import learn, open_with_domains, pool_of
 from ssltk.commands.outputs import Output
+from ssltk.commands.prediction import Prediction
+from ssltk.commands.select import guesses_for, worth_labelling
 from ssltk.commands.settings import Settings
 from ssltk.commands.spreadsheets import write_table
-from ssltk.data.records import Record
 from ssltk.errors import UserError
 from ssltk.inference.card import ModelName
-from ssltk.inference.domains import NO_DOMAIN
 from ssltk.inference.forward import Tap
 from ssltk.recipe.reader import Overrides
-from ssltk.tasks.selection import worth_labelling
+from ssltk.recipe.settings import Data
 
-SHOWN, ROWS_AT_ONCE = 3, 4096
-
-
-class Prediction(NamedTuple):
-    keys: np.ndarray
-    """[images], as `embed` gives them."""
-    labels: np.ndarray
-    """[images], text."""
-    confidences: np.ndarray
-    """[images]: the probability that the label is right."""
-    accuracy: float | None
-    """The share to expect right, by cross-validation. None where the labels allow no fair test."""
-    doubted: list[Doubt]
-    """Given labels that look wrong, the most doubtful first."""
-    to_label: list[str]
-    """The keys of the images whose labels would teach the most, the best first."""
+SHOWN, TO_LABEL = 3, 50
 
 
 def predict(
@@ -50,72 +36,98 @@ def predict(
     layer: str = "features",
     overrides: Overrides = (),
 ) -> Prediction:
-    """Fit a classifier on the labelled images of `labelled`, and label every image of `source`.
+    """Learn from the labels of `labelled`, which may be a list of sources, and from all the images. Label `source`.
 
     `out` names a CSV file. The doubted labels and the images to label next go beside it.
     """
-    sheets = _spreadsheets(Path(out), (labelled, source)) if out is not None else []
     settings = Settings(model, overrides)
-    examples, images = settings.open(labelled, labelled=True), settings.open(source)
-    check_labels(examples)
-    with embedding(settings, examples, Tap(layer)) as embedder:
-        learned = learn(embedder, examples)
-        found = embedder.embed_source(images)
-        check_finite(found)
-        # Two sets without domains need not come from one source, so the second does not inherit the first's mean.
-        named = {name: mean for name, mean in learned.means.items() if name != NO_DOMAIN}
-        found, _ = embedder.align(found, {**named, **embedder.stored_means})
-        tops = [learned.classifier(some).softmax(1).topk(2) for some in found.vectors.split(ROWS_AT_ONCE)]
-        probabilities, guesses = torch.cat([top.values for top in tops]), torch.cat([top.indices[:, 0] for top in tops])
-        next_rows = worth_labelling(found, probabilities[:, 0] - probabilities[:, 1], learned.images)
-    keys, labels = np.array(found.keys), np.array(learned.classes)[guesses.numpy()]
-    confidences = probabilities[:, 0].contiguous().numpy()
-    prediction = Prediction(keys, labels, confidences, learned.accuracy, learned.doubted, keys[next_rows].tolist())
-    _say(prediction, found.records, next_rows)
-    if sheets:
-        _write(sheets, prediction, learned, found.records, next_rows)
+    inputs = [*(labelled if isinstance(labelled, list) else [labelled]), source]
+    sheets = None if out is None else _Sheets(Path(out), inputs, settings.data)
+    examples = Labelled.open(settings, labelled)
+    examples.check(has_source=True)
+    images = open_with_domains(settings, source, examples)
+    with embedding(settings, [*examples.sources, images][0], Tap(layer)) as embedder:
+        learned, _ = learn(embedder, pool_of(embedder, examples, images))
+        pool, (prediction, doubts) = learned.pool, learned.answer()
+        next_rows = worth_labelling(pool, doubts, TO_LABEL)
+        prediction = prediction.having(to_label=prediction.keys[next_rows].tolist())
+        _say(prediction, pool, next_rows)
+        if sheets:
+            table = sheets.write(prediction, pool, next_rows)
+            write_page(sheets.page, table, pool.source, images, embedder.model.bands, prediction)
     return prediction
 
 
-def _spreadsheets(out: Path, inputs: Sequence[Any]) -> list[Output]:
-    """The labels, the doubted ones, and the images to label next."""
-    files = [out, out.parent / f"{out.stem}.doubted.csv", out.parent / f"{out.stem}.next.csv"]
-    read = {os.path.realpath(place) for place in inputs if isinstance(place, str | os.PathLike)}
-    for file in files:
-        if os.path.realpath(file) in read:
-            raise UserError(f"{file} is read by this command, and would be overwritten. Name another output.")
-    return [Output.checked(file, ".csv", "predict") for file in files]
+class _Sheets:
+    """The labels, the doubted ones, and the images to label next. That table grows, once people have written in it."""
+
+    def __init__(self, out: Path, inputs: Sequence[Any], data: Data) -> None:
+        doubted, self.next, page = (out.parent / f"{out.stem}.{x}" for x in ("doubted.csv", "next.csv", "next.html"))
+        read = {os.path.realpath(place) for place in inputs if isinstance(place, str | os.PathLike)}
+        for file in (out, doubted):
+            if os.path.realpath(file) in read:
+                raise UserError(f"{file} is read by this command, and would be overwritten. Name another output.")
+        self.labels, self.doubted = (Output.checked(file, ".csv", "predict") for file in (out, doubted))
+        self.page, self.data = Output.checked(page, ".html", "predict"), data
+        self.is_read = os.path.realpath(self.next) in read
+        self._filled_in()
+
+    def write(self, prediction: Prediction, pool: Pool, next_rows: list[int]) -> LabelTable:
+        columns = prediction.columns
+        cells = [
+            x.tolist() if x.dtype == "float32" or x.dtype.kind == "U" else _as_texts(x.tolist())
+            for x in columns.values()
+        ]
+        write_table(self.labels, list(columns), zip(*cells, strict=True))
+        console.say("wrote", f"{self.labels.path}: an answer for each of {len(prediction.keys):,} images")
+        if pool.kind == "label":
+            with_paths = any(record.path for record in pool.labelled.records)
+            doubts = ((*x[:4], x.path or "") if with_paths else x[:4] for x in prediction.doubted)
+            write_table(self.doubted, ["key", "label", "suggested", "confidence"] + ["path"] * with_paths, doubts)
+            count = f"{len(prediction.doubted):,} of {len(pool.labelled):,}"
+            console.say("wrote", f"{self.doubted.path}: {count} given labels to check, the most doubtful first")
+        return self._write_next(prediction, pool, next_rows)
+
+    def _write_next(self, prediction: Prediction, pool: Pool, rows: list[int]) -> LabelTable:
+        if table := self._filled_in():
+            if not self.is_read and any(table.labels):
+                console.say("note", f"the labels in {self.next} were not used. Give it with --also, or in LABELLED")
+            rows = [row for known in [table.listed(pool.source)] for row in rows if row not in known]
+            table = table.add(pool.source, guesses_for(prediction, rows))
+        else:
+            with Output(self.next, "predict").writing() as draft:
+                empty = LabelTable.new(self.next, pool.kind, self.data)
+                draft.write_bytes(empty.grown(pool.source, guesses_for(prediction, rows)))
+            table = LabelTable.read(self.next, self.data)
+        console.say("wrote", f"{self.next}: {len(rows):,} more images to label, the most useful first")
+        return table
+
+    def _filled_in(self) -> LabelTable | None:
+        try:
+            Output.checked(self.next, ".csv", "predict")
+        except UserError:
+            table = LabelTable.with_keys(self.next, self.data)
+            if not table or "guess" not in table.table.header:
+                raise
+            table.label_column  # noqa: B018
+            return table
+        return None
 
 
-def _say(prediction: Prediction, records: Sequence[Record], next_rows: list[int]) -> None:
-    counts = Counter(prediction.labels.tolist()).most_common()
-    shares = ", ".join(f"{name} {count:,}" for name, count in counts[:5]) + (", ..." if len(counts) > 5 else "")
-    console.say("predicted", f"{shares}; mean confidence {prediction.confidences.mean():.0%}")
+def _as_texts(cells: list[float] | list[bool]) -> list[str]:
+    """A value keeps all its digits, unlike a confidence."""
+    return [str(cell).lower() if isinstance(cell, bool) else f"{cell:.15f}".rstrip("0").rstrip(".") for cell in cells]
+
+
+def _say(prediction: Prediction, pool: Pool, next_rows: list[int]) -> None:
+    if prediction.classes:
+        counts = Counter(prediction.labels.tolist()).most_common()
+        console.say("predicted", listed([f"{name or 'no class'} {count:,}" for name, count in counts]))
+    if prediction.unfamiliar is not None and (count := prediction.unfamiliar.sum()):
+        console.say("unfamiliar", f"{count:,} images are unlike every labelled one, and may be of other classes")
     for doubt in prediction.doubted[:SHOWN]:
         text = f"{doubt.path or doubt.key} is labelled {doubt.label}, and looks like {doubt.suggested}"
         console.say("doubted", f"{text} ({doubt.confidence:.0%})")
     for row in next_rows[:SHOWN]:
-        guess = f"{prediction.labels[row]}? {prediction.confidences[row]:.0%}"
-        console.say("label next", f"{records[row].path or records[row].key} ({guess})")
-
-
-def _write(
-    sheets: list[Output], prediction: Prediction, learned: Learned, records: Sequence[Record], next_rows: list[int]
-) -> None:
-    everything, doubted, to_label = sheets
-    packed = any(record.path for record in records)
-
-    def line(row: int) -> list[str | float]:
-        cells: list[str | float] = [records[row].key, str(prediction.labels[row]), float(prediction.confidences[row])]
-        return [*cells, records[row].path or ""] if packed else cells
-
-    write_table(everything, ["key", "label", "confidence"] + ["path"] * packed, map(line, range(len(records))))
-    console.say("wrote", f"{everything.path}: a label and a confidence for {len(records):,} images")
-    with_paths = any(record.path for record in learned.images.records)
-    doubts = ((*x[:4], x.path or "") if with_paths else x[:4] for x in learned.doubted)
-    write_table(doubted, ["key", "label", "suggested", "confidence"] + ["path"] * with_paths, doubts)
-    count = f"{len(learned.doubted):,} of {len(learned.images.records):,}"
-    console.say("wrote", f"{doubted.path}: {count} given labels to check, the most doubtful first")
-    write_table(to_label, ["key", "guess", "confidence"] + ["path"] * packed, map(line, next_rows))
-    advice = f"{len(next_rows):,} images to label next, the most useful first" if next_rows else "all have labels"
-    console.say("wrote", f"{to_label.path}: {advice}")
+        record, guess = pool.source.records[row], f"{prediction.labels[row]}? {prediction.confidences[row]:.0%}"
+        console.say("label next", f"{record.path or record.key} ({guess})")

@@ -54,8 +54,11 @@ class Settings(DataSettings):
             self.layers = self._option("encoder", "layers", tuple[str, ...], ())
             self.framing = self._option("encoder", "framing", FramingName, None)
 
-    def open(self, spec: Any, *, labelled: bool = False) -> Source:
-        """How a run's own set is laid out says nothing about another, which is read by the overrides alone."""
+    def open(self, spec: Any, *, labelled: bool = False, domains_by: str | None = None) -> Source:
+        """How a run's own set is laid out says nothing about another, which is read by the overrides alone.
+
+        `domains_by` is a layout by which to look for domains, where the overrides name none.
+        """
         data = self.data
         if not any(same_place(spec, own) for own in (data.train, data.val)):
             names = [key.removeprefix("data.") for key in keys_marked(Mark.OF_ONE_SET)]
@@ -64,6 +67,8 @@ class Settings(DataSettings):
             return open_source(spec, data.layout, data)
         labels = ("label", "labels", "value", "mask")
         data = replace(data, columns={role: column for role, column in data.columns.items() if role not in labels})
+        if domains_by:
+            return open_source(spec, domains_by if data.layout == "auto" else data.layout, data, split=None)
         if not data.align_domains:
             return open_source(spec, "flat" if data.layout == "auto" else data.layout, data, split=None)
         source = open_source(spec, data.layout, data, split=None)

@@ -25,7 +25,7 @@ def domain_means(vectors: Tensor, domains: Domains, known: Means | None = None) 
     """
     means = {name: list(mean) for name, mean in (known or {}).items()}
     too_few = {}
-    for name, rows in _rows_by_domain(domains).items():
+    for name, rows in rows_by_domain(domains).items():
         if name not in means:
             own = F.normalize(vectors[rows]).mean(0)
             if len(rows) >= FEWEST_FOR_A_MEAN:
@@ -43,7 +43,7 @@ def aligned(vectors: Tensor, domains: Domains, known: Means | None = None) -> Te
     """From [images, dim], or from [images, copies, dim] if all their domains are known. A new one gets its own mean."""
     means = domain_means(vectors, domains, known)
     units = F.normalize(vectors, dim=-1)
-    for name, rows in _rows_by_domain(domains).items():
+    for name, rows in rows_by_domain(domains).items():
         units[rows] -= torch.tensor(means[name])
     return units
 
@@ -63,7 +63,7 @@ def less_nearest_mean(units: Tensor, means: Tensor) -> Tensor:
 def notes_on_means(domains: Domains, known: Iterable[str] = ()) -> list[str]:
     """A notice for each domain, other than the `known`, whose mean rests on too few images."""
     notes, known = [], set(known)
-    for name, rows in _rows_by_domain(domains).items():
+    for name, rows in rows_by_domain(domains).items():
         if name not in known and len(rows) < FEWEST_TO_TRUST:
             what = f"the domain '{name}'" if name != NO_DOMAIN else "the source with no domain"
             effect = "is aligned by the nearest mean" if len(rows) < FEWEST_FOR_A_MEAN else "is aligned only roughly"
@@ -71,7 +71,7 @@ def notes_on_means(domains: Domains, known: Iterable[str] = ()) -> list[str]:
     return notes
 
 
-def _rows_by_domain(domains: Domains) -> dict[str, list[int]]:
+def rows_by_domain(domains: Domains) -> dict[str, list[int]]:
     rows: dict[str, list[int]] = {}
     for row, name in enumerate(domains):
         rows.setdefault(name or NO_DOMAIN, []).append(row)

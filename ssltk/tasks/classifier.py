@@ -1,55 +1,78 @@
-"""A linear classifier on features, whose confidences are calibrated by cross-validation."""
+"""The classifier that `predict` ships: linear, taught by the unlabelled images too, and calibrated."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
 from torch import Tensor, nn
 
-from ssltk.tasks.logistic import fit_logistic
+from ssltk.inference.groups import deal
+from ssltk.tasks.calibration import calibrate, chance_of_wrong, fit_noise
+from ssltk.tasks.familiarity import Likeness, Strangeness
+from ssltk.tasks.graph import MOST_IMAGES, Graph, Projection, some_of
+from ssltk.tasks.linear import VALUES_AT_ONCE, Linear, fit_closed_form, fit_softmax, in_parts
+from ssltk.tasks.spreading import Spreading, trust_in
 
 FOLDS = 5
-RIDGE, LOGISTIC_PENALTY = 0.5, 0.01
 LABELS_FOR_LOGISTIC, LABELS_FOR_ONE_FOLD = 500, 5000
-ROWS_TO_CALIBRATE = 10_000
-_LBFGS = {"maxiter": 30, "maxcor": 5}
-IMPOSSIBLE = -1e4
-"""The logit of a class that a fold does not have."""
+ROWS_TO_CALIBRATE, FEWEST_FOR_STRANGENESS = 10_000, 4
+OPTIMISM, MOST_OPTIMISM = 1.25, 0.3
+UNFAMILIAR = 0.5
+"""The strangeness from which an image is marked."""
+WORTH_CHECKING = 0.2
+
+Fit = Callable[[Tensor], Linear]
+"""From the rows of the labels that it may use."""
 
 
 class Classifier(nn.Module):
-    """Features [images, dim] to logits [images, classes]. The features are scaled, centred and scaled again."""
+    """Features [images, dim] to the logarithms of probabilities [images, classes]."""
 
-    centre: Tensor
-    weights: Tensor
-    bias: Tensor
-
-    def __init__(self, centre: Tensor, weights: Tensor, bias: Tensor) -> None:
+    def __init__(self, linear: Linear, strangeness: Strangeness | None) -> None:
         super().__init__()
-        for name, value in (("centre", centre), ("weights", weights), ("bias", bias)):
-            self.register_buffer(name, value.float())
+        self.linear, self.strangeness = linear, strangeness
 
     def forward(self, features: Tensor) -> Tensor:
-        return _centred(features, self.centre) @ self.weights + self.bias
+        return hedged(*self.judge(features)).clamp(min=1e-30).log()
+
+    def judge(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities if every image is of a known class, and each image's strangeness."""
+        probabilities = self.linear(features).softmax(1)
+        return probabilities, self.strangeness(features) if self.strangeness else torch.zeros_like(probabilities[:, 0])
+
+
+def hedged(probabilities: Tensor, strangeness: Tensor) -> Tensor:
+    """Moved towards even odds until none is over one less the strangeness. The likeliest class stays so."""
+    even = 1 / probabilities.shape[1]
+    share = (1 - strangeness - even) / (probabilities.amax(1) - even).clamp(min=1e-6)
+    return even + share.clamp(0.01, 1.0)[:, None] * (probabilities - even)
 
 
 @dataclass
 class Fitted:
+    """Its tensors have a value for each labelled image, from a classifier that saw nothing of the image's group."""
+
     classifier: Classifier
-    held_out: Tensor
-    """[images, classes]: each labelled image's probabilities, from a classifier that saw neither it nor a copy."""
-    judged: Tensor
-    """[images], bool: whether that classifier knew the image's class."""
-    distinct: Tensor
-    """[images], bool: false where another image with the same label is a copy of it, and stands for both."""
+    spreads: bool
+    """Whether the unlabelled images took part."""
+    labels: Tensor
+    guesses: Tensor
+    confidences: Tensor
+    wrong: Tensor
+    """The chance that the given label is wrong."""
+    tested: Tensor
+    """Whether that classifier knew the image's class, and the encoder did not know its label."""
+    groups: Tensor
+    unfamiliar_share: float
 
-
-Fit = Callable[[Tensor, Tensor, int], Classifier]
+    @property
+    def doubted(self) -> list[int]:
+        """The rows whose labels are worth checking, the likeliest to be wrong first."""
+        [rows] = ((self.wrong > WORTH_CHECKING) & (self.guesses != self.labels)).nonzero(as_tuple=True)
+        return rows[self.wrong[rows].argsort(descending=True, stable=True)].tolist()
 
 
 def fit_classifier(
@@ -60,135 +83,121 @@ def fit_classifier(
     All are on the CPU. `labels` are indices. `unlabelled` [images, dim] are other images that it may learn from, and
     `groups` give each labelled image a number that its near-duplicates share.
     """
-    return fit_calibrated(features, labels, classes, groups).classifier
+    return fit_calibrated(features, labels, classes, unlabelled, groups).classifier
 
 
 def fit_calibrated(
-    features: Tensor, labels: Tensor, classes: int, originals: Tensor | None = None, unseen: Tensor | None = None
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    unlabelled: Tensor | None = None,
+    groups: Tensor | None = None,
+    unseen: Tensor | None = None,
 ) -> Fitted:
-    """`labels` are indices, and every class has an image. `originals` give each image a number that its copies share.
-
-    `unseen` marks the images whose labels the encoder did not train on. The others are too easy to calibrate by.
-    """
-    originals = torch.arange(len(labels)) if originals is None else originals
-    _, pairs = (originals * classes + labels).unique(return_inverse=True)
+    """`unseen` marks the images whose labels the encoder did not train on. The others are too easy to calibrate by."""
     rows = torch.arange(len(labels))
-    kept = torch.zeros(int(pairs.max()) + 1, dtype=torch.long).scatter_reduce(
-        0, pairs, rows, "amin", include_self=False
+    groups, unseen = rows if groups is None else groups, rows >= 0 if unseen is None else unseen
+    projection, spreading = _from_the_graph(
+        features, labels, classes, features[:0] if unlabelled is None else unlabelled
     )
-    features, labels, folds = features[kept], labels[kept], _folds(originals[kept], labels[kept])
+    fits = [lambda rows: spreading.fit(rows, labels[rows], classes)] if spreading else []
+    plain = [fit_closed_form, partial(fit_closed_form, shrinkage=0.003)]
+    plain += [fit_softmax] if len(labels) >= max(LABELS_FOR_LOGISTIC, 10 * classes) else []
+    fits += [lambda rows, fit=fit: fit(features[rows], labels[rows], classes) for fit in plain]
+    folds = _Folds(features, labels, classes, groups)
+    best, models = folds.best_of(fits)
+    linear = best(rows)
 
-    fit, logits = _cross_validate(features, labels, classes, folds)
-    judged = logits.gather(1, labels[:, None])[:, 0] > IMPOSSIBLE / 2
+    known = folds.each(models, lambda model, part: model.known[labels[part]], False)
+    fair = known & unseen if (known & unseen).any() else known
+    sample = rows[fair][some_of(int(fair.sum()), min(ROWS_TO_CALIBRATE, VALUES_AT_ONCE // classes))]
+    guesses = folds.guesses(models)
+    confidences, wrong, strangeness, unfamiliar = torch.zeros(len(rows)), torch.zeros(len(rows)), None, 0.0
+    if len(sample):
+        sizes = labels.bincount(minlength=classes)
+        # Where most classes cannot be tested, always guessing the commonest would seem perfect.
+        log_prior = (sizes.clamp(min=1) / len(labels)).log() * (sizes[sizes > 0].median() > 1)
+        logits, order = folds.gathered(models, sample)
+        scale, prior_weight = calibrate(logits, labels[order], log_prior, len(groups[fair].unique()))
+        models = {fold: model.scaled(scale, prior_weight * log_prior) for fold, model in models.items()}
+        guesses = folds.guesses(models)
+        confidences = folds.each(models, lambda model, part: model(features[part]).softmax(1).amax(1), 0.0)
+        noise = fit_noise(folds.gathered(models, sample)[0], labels[order])
+        wrong = folds.each(
+            models, lambda model, part: chance_of_wrong(model(features[part]), labels[part], *noise), 0.0
+        )
 
-    classifier = fit(features, labels, classes)
-    log_prior = (labels.bincount() / len(labels)).log()
-    fair = judged if unseen is None or not (judged & unseen[kept]).any() else judged & unseen[kept]
-    scale, prior_weight = _calibrate(logits[fair], labels[fair], log_prior)
-    shift = prior_weight * log_prior
-    calibrated = Classifier(classifier.centre, scale * classifier.weights, scale * classifier.bias + shift)
-    return Fitted(calibrated, logits.mul_(scale).add_(shift).softmax(1)[pairs], judged[pairs], kept[pairs] == rows)
-
-
-def _folds(originals: Tensor, labels: Tensor) -> Tensor:
-    """Deal each class's images out in turn. Copies that were given different labels stay together."""
-    _, groups = originals.unique(return_inverse=True)
-    group_labels = torch.zeros(int(groups.max()) + 1, dtype=torch.long).scatter_reduce(0, groups, labels, "amax")
-    folds = int(labels.bincount().median().clamp(2, FOLDS))  # More would leave some classes short in each fold.
-    return group_labels.argsort(stable=True).argsort()[groups] % folds
-
-
-def _cross_validate(features: Tensor, labels: Tensor, classes: int, folds: Tensor) -> tuple[Fit, Tensor]:
-    """The fit to use, and its held-out logits. Another replaces the usual one if McNemar's test finds it better."""
-
-    def held_out(fit: Fit, count: int) -> Tensor:
-        logits = torch.full((len(labels), classes), IMPOSSIBLE)
-        for held in (folds == fold for fold in range(count)):
-            if held.any() and len(labels[~held].unique()) > 1:
-                logits[held] = fit(features[~held], labels[~held], classes)(features[held])
-        return logits
-
-    others: list[Fit] = [partial(_fit_closed_form, shrinkage=0.003)]
-    if len(labels) >= LABELS_FOR_LOGISTIC:
-        others.append(_fit_logistic)
-    count = FOLDS if len(labels) < LABELS_FOR_ONE_FOLD else 1
-    best: Fit = _fit_closed_form
-    logits = held_out(best, count)
-    usual, most = (logits.argmax(1) == labels).int(), 0
-    for fit in others:
-        theirs = held_out(fit, count)
-        changes = (theirs.argmax(1) == labels).int() - usual
-        if changes.sum() > max(2 * math.sqrt(changes.abs().sum()), most):
-            best, logits, most = fit, theirs, int(changes.sum())
-    return best, logits if count == FOLDS else held_out(best, FOLDS)
+        # Where labels are few or hard, each matters, and the fit on all of them is surer than those on the folds.
+        linear = linear.scaled(scale, prior_weight * log_prior)
+        lost = (linear(features[sample]).argmax(1) == labels[sample]).float() - (guesses == labels)[sample].float()
+        linear = linear.scaled(1 + OPTIMISM * float(lost.mean().clamp(0, MOST_OPTIMISM)))
+    if len(sample) >= FEWEST_FOR_STRANGENESS:
+        by_fold = {
+            x: Likeness(projection, features[kept], labels[kept], classes) for x in models for kept in [folds.of != x]
+        }
+        cosines, order = folds.gathered(by_fold, sample)
+        strangeness = Strangeness.fitted(Likeness(projection, features, labels, classes), cosines, labels[order])
+        unfamiliar = float((strangeness.of_cosines(cosines) > UNFAMILIAR).float().mean())
+    spreads = bool(spreading) and best is fits[0]
+    classifier = Classifier(linear, strangeness)
+    return Fitted(classifier, spreads, labels, guesses, confidences, wrong * known, known & unseen, groups, unfamiliar)
 
 
-def _fit_closed_form(features: Tensor, labels: Tensor, classes: int, shrinkage: float = 1.0) -> Classifier:
-    """The sum of ridge regression and of linear discriminant analysis with shrinkage, whose errors differ.
-
-    Every class weighs the same, however few its labels.
-    """
-    centre = F.normalize(features).mean(0)
-    x, counts = _centred(features, centre), labels.bincount(minlength=classes)
-    present = counts > 0
-    each = len(x) / int(present.sum())
-    means = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x) / counts.clamp(min=1)[:, None]
-    residuals = x - means[labels]
-    within = (residuals.T @ residuals).double()
-    means, identity = means.double(), torch.eye(x.shape[1], dtype=torch.float64)
-    mean = means[present].mean(0)
-    offsets = (means - mean) * present[:, None]
-
-    # Where a few directions hold nearly all the variance, the usual shrinkage would drown the rest.
-    total = within + each * offsets.T @ offsets
-    directions = float(total.trace() ** 2 / total.square().sum().clamp(min=1e-12))
-    shrinkage *= min(max(directions, 1) / 10, 1) ** 2
-
-    ridge = torch.linalg.solve(total + shrinkage * RIDGE * identity, offsets.T)
-    ridge_bias = -mean @ ridge
-
-    floor = shrinkage * (1 + 150 / len(x)) * within.diagonal().mean().clamp(min=1e-4)
-    discriminant = torch.linalg.solve(within + floor * identity, means.T)
-    discriminant_bias = -(means * discriminant.T).sum(1) / 2
-
-    weights, bias = torch.zeros_like(ridge), torch.zeros_like(ridge_bias)
-    for part, part_bias in ((ridge, ridge_bias), (discriminant, discriminant_bias)):
-        typical = (means[present][:1000] @ part + part_bias)[:, present]
-        spread = typical.var(1, correction=0).mean().sqrt().clamp(min=1e-12)
-        weights, bias = weights + part / spread, bias + part_bias / spread
-    return Classifier(centre, weights, bias.where(present, IMPOSSIBLE))
+def _from_the_graph(
+    features: Tensor, labels: Tensor, classes: int, unlabelled: Tensor
+) -> tuple[Projection, Spreading | None]:
+    """The map that tightens the clusters, about the labels' centre. And a way to spread labels, if that helps."""
+    has_room = len(features) <= MOST_IMAGES // 2
+    some = features if has_room else features[some_of(len(features), MOST_IMAGES // 2)]
+    images = torch.cat([some, unlabelled[some_of(len(unlabelled), MOST_IMAGES - len(some))]])
+    graph, centre = Graph(images), F.normalize(features).mean(0)
+    projection = graph.projection()
+    trust = 0.0
+    if has_room and len(unlabelled) and len(images) * classes <= 4 * VALUES_AT_ONCE:
+        guesses = fit_closed_form(features, labels, classes)(images[len(features) :]).argmax(1)
+        trust = trust_in(graph, projection(features), labels, guesses)
+    return Projection(centre, projection.weights), Spreading(graph, images, centre, trust) if trust else None
 
 
-def _fit_logistic(features: Tensor, labels: Tensor, classes: int) -> Classifier:
-    centre = F.normalize(features).mean(0)
-    penalty = LOGISTIC_PENALTY * features.shape[1] / len(labels)
-    weights, bias = fit_logistic(_centred(features, centre), labels, classes, [penalty]).as_linear()
-    return Classifier(centre, weights, bias.where(labels.bincount(minlength=classes) > 0, IMPOSSIBLE))
+class _Folds:
+    """Cross-validation over groups. A dictionary of models has one for each fold, fitted without it."""
 
+    def __init__(self, features: Tensor, labels: Tensor, classes: int, groups: Tensor) -> None:
+        self.features, self.labels, self.classes = features, labels, classes
+        sizes = labels.bincount()
+        count = int(sizes[sizes > 0].median().clamp(2, FOLDS))  # More would leave some classes short in each fold.
+        self.of = torch.from_numpy(deal(groups.numpy(), count, labels.numpy()))
+        self.usable = [fold for fold in self.of.unique().tolist() if len(labels[self.of != fold].unique()) > 1]
 
-def _calibrate(logits: Tensor, labels: Tensor, log_prior: Tensor) -> tuple[float, float]:
-    """The scale of the logits, and the weight of the classes' shares, under which the held-out labels are likeliest.
+    def best_of(self, fits: list[Fit]) -> tuple[Fit, dict[int, Linear]]:
+        """The first, unless McNemar's test finds another better."""
 
-    As in Platt's scaling, n labels count as right with the probability (n + 1) / (n + 2), so that a few labels that
-    are all predicted do not give certainty.
-    """
-    if not len(labels):
-        return 1.0, 0.0
-    step = math.ceil(len(labels) / ROWS_TO_CALIBRATE)
-    logits, labels = logits[::step], labels[::step]
-    possible = logits > IMPOSSIBLE / 2
-    others = possible / (possible.sum(1, keepdim=True) - 1) / (len(labels) + 2)
-    targets = others.scatter(1, labels[:, None], (len(labels) + 1) / (len(labels) + 2))
+        def fitted(fit: Fit, folds: list[int]) -> dict[int, Linear]:
+            return {fold: fit((self.of != fold).nonzero()[:, 0]) for fold in folds}
 
-    @torch.enable_grad()
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
-        point = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-        value = F.cross_entropy((point[0] * logits + point[1] * log_prior).where(possible, IMPOSSIBLE), targets)
-        return value.item(), torch.autograd.grad(value, point)[0].double().numpy()
+        tried = self.usable[: FOLDS if len(self.labels) < LABELS_FOR_ONE_FOLD else 1]
+        best, models = fits[0], fitted(fits[0], tried)
+        usual, most = (self.guesses(models) == self.labels).int(), 0
+        for fit in fits[1:]:
+            theirs = fitted(fit, tried)
+            changes = (self.guesses(theirs) == self.labels).int() - usual
+            if changes.sum() > max(2 * math.sqrt(changes.abs().sum()), most):
+                best, models, most = fit, theirs, int(changes.sum())
+        return best, models | fitted(best, self.usable[len(tried) :])
 
-    found = minimize(loss, [1.0, 0.5], jac=True, method="L-BFGS-B", bounds=[(0.01, 100), (0, 1)], options=_LBFGS)
-    return float(found.x[0]), float(found.x[1])
+    def guesses(self, models: dict[int, Linear]) -> Tensor:
+        return self.each(models, lambda model, part: model(self.features[part]).argmax(1), -1)
 
+    def each(self, models: dict[int, Linear], measure: Callable[[Linear, Tensor], Tensor], otherwise: float) -> Tensor:
+        """A value for every image, from its fold's model and some of the rows at a time."""
+        values = torch.full((len(self.labels),), otherwise)
+        for fold, model in models.items():
+            for part in in_parts((self.of == fold).nonzero()[:, 0], self.classes):
+                values[part] = measure(model, part)
+        return values
 
-def _centred(features: Tensor, centre: Tensor) -> Tensor:
-    return F.normalize(F.normalize(features) - centre)
+    def gathered(self, models: Mapping[int, nn.Module], rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The held-out outputs for a few rows, and the rows in the order of those."""
+        parts = {fold: rows[self.of[rows] == fold] for fold in models}
+        outputs = [model(self.features[parts[fold]]) for fold, model in models.items()]
+        return torch.cat(outputs), torch.cat(list(parts.values()))

@@ -1,32 +1,45 @@
-"""Which images are most worth labelling."""
+"""Which images are most worth labelling: greedy coverage, as in MaxHerding (Bae, Noh and Sutherland, 2024)."""
 
-import numpy as np
-import torch.nn.functional as F
+import heapq
+
+import torch
 from torch import Tensor
 
-from ssltk.inference.features import FeatureTable
-from ssltk.inference.neighbours import nearest, originals
+from ssltk.inference.neighbours import nearest
+from ssltk.tasks.graph import MOST_IMAGES, Graph, some_of
 
-TO_LABEL, CANDIDATES = 50, 2000
+MOST_CHOSEN = 2500
+MOST_CANDIDATES = 2 * MOST_CHOSEN
+POWER, DOUBT_POWER = 2, 1
 
 
-def worth_labelling(found: FeatureTable, margins: Tensor, labelled: FeatureTable) -> list[int]:
-    """Rows of uncertain images that are like many other uncertain ones, and unlike the labelled and each other.
+def choose(features: Tensor, rows: Tensor, doubts: Tensor, known: Tensor, count: int) -> list[int]:
+    """`count` of the `rows` of `features`, which are like many doubtful images, and unlike the `known` and each other.
 
-    This is greedy facility location, in which an image counts by one less the margin of its likeliest class.
+    `doubts` are from 0 to 1. Images are alike by their squared cosine, once the graph has tightened their clusters.
     """
-    is_new = originals(labelled, found)[len(labelled) :] == len(labelled) + np.arange(len(found))
-    rows = [row for row in margins.argsort(stable=True).tolist() if is_new[row]][:CANDIDATES]
-    if not rows:
-        return []
-    centre = F.normalize(labelled.vectors).mean(0)
-    units, doubt = F.normalize(F.normalize(found.vectors[rows]) - centre), (1 - margins[rows]).clamp(min=1e-6)
-    similarities = units @ units.T
-    covered = nearest(F.normalize(labelled.vectors) - centre, units, 1)[0][:, 0].clamp(min=0)
-    chosen: list[int] = []
-    for _ in range(min(TO_LABEL, len(rows))):
-        gains = doubt * ((similarities - covered).clamp_(min=0) @ doubt)
-        gains[chosen] = -1
-        chosen.append(int(gains.argmax()))
-        covered = covered.maximum(similarities[chosen[-1]])
-    return [rows[index] for index in chosen]
+    if len(rows) < 2:
+        return rows.tolist()
+    known = known[some_of(len(known), MOST_IMAGES // 2)]
+    tightened = Graph(torch.cat([known, features[rows[some_of(len(rows), MOST_IMAGES - len(known))]]])).projection()
+    rows = rows[some_of(len(rows), len(rows))]
+    rows = rows[doubts[rows].argsort(descending=True, stable=True)[:MOST_CANDIDATES]]
+    units, weights = tightened(features[rows]), doubts[rows].clamp(min=1e-6) ** DOUBT_POWER
+    likeness = (units @ units.T).clamp_(min=0).pow_(POWER)
+    covered = (
+        nearest(tightened(known), units, 1)[0][:, 0].clamp(min=0) ** POWER if len(known) else torch.zeros(len(rows))
+    )
+
+    def gain(index: int) -> float:
+        return float(weights[index] * ((likeness[index] - covered).clamp_(min=0) @ weights))
+
+    # A gain only falls as others are chosen, so an old one is a bound, and few need computing again.
+    queue, chosen = sorted((-gain(index), index) for index in range(len(rows))), list[int]()
+    while queue and len(chosen) < count:
+        _, index = heapq.heappop(queue)
+        if (fresh := (-gain(index), index)) > min(queue[:1], default=fresh):
+            heapq.heappush(queue, fresh)
+        else:
+            chosen.append(index)
+            covered = covered.maximum(likeness[index])
+    return rows[chosen].tolist()

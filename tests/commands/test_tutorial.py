@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import timm
-from collection import ROOT, photo
+from collection import ROOT, fill_in, photo
 from PIL import Image
 from timm.models import save_for_hf
+
+import ssltk
 
 SHORT = ["train.steps=2", "train.batch_size=4", "train.threads=1", "train.precision=fp32", "views.size=32"]
 
@@ -45,13 +47,15 @@ def test_the_tutorial_ends_with_labels_and_a_model_that_agrees_with_them(command
         program, *words = shlex.split(line)
         extra = [*SHORT, *tiny[words[1]]] if words[0] == "train" else []
         assert (program, command(*words, *extra)) == ("ssltk", 0), capsys.readouterr().err
+        if words[0] == "select":
+            fill_in("table.csv", lambda key: ("oak", "birch", "")[int(key[-8:-4]) % 2 if key != "0003.jpg" else 2])
     assert re.search(r"^verdict", capsys.readouterr().out, flags=re.MULTILINE)
     prose = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    assert [name for name in re.findall(r"`(runs/\S+|\w[\w.]*\.(?:csv|png))`", prose) if not Path(name).exists()] == []
+    assert [name for name in re.findall(r"`(runs/\S+|\w[\w.]*\.(?:csv|html))`", prose) if not Path(name).exists()] == []
 
     names = {}
     exec("".join(blocks("tutorial.md", "python")), names)
-    embedded = names["all_features"][names["keys"].tolist().index("0003.jpg")]
+    [embedded] = ssltk.embed("runs/adapted", "photos/0003.jpg").features
     np.testing.assert_allclose(names["features"][0].detach(), embedded, atol=0.01 * np.abs(embedded).max())
     with open("labels.csv", newline="") as stream:
         [row] = [row for row in csv.DictReader(stream) if row["key"] == "0003.jpg"]

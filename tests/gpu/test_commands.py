@@ -19,9 +19,10 @@ COMMANDS = {
     "embed": lambda run, images: ssltk.embed(run, images / "val").features,
     "load": lambda run, images: ssltk.load(run).patches(images / "val").features,
     "neighbours": lambda run, images: [x.cosine for x in ssltk.neighbours(run, images / "val", [query(images)])[0]],
-    "predict": lambda run, images: ssltk.predict(run, images / "train", images / "val").confidences,
+    "predict": lambda run, images: ssltk.predict(run, images / "train", images / "val").confidences.mean(),
     "segment": lambda run, images: segmented(run),
     "anomalies": lambda run, images: ssltk.anomalies(run, *halves(images), overrides=SMALL).scores,
+    "select": lambda run, images: len(ssltk.select(run, images / "val", count=3)),
     "export": lambda run, images: run_onnx(ssltk.export(run, "model.onnx")),
 }
 
