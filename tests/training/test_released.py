@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,16 @@ from ssltk.training.trainer import Trainer
 
 
 @pytest.fixture(params=[1, 2])
-def stored(request):
+def stored(request, monkeypatch):
+    """They were made on a processor with bf16, in which Muon then orthogonalises."""
+    monkeypatch.setattr("ssltk.patches.orthogonalising_in_fp32", nullcontext)
     with tarfile.open(Path(__file__).parent / "released" / f"format_{request.param}.tar.xz") as archive:
         archive.extractall(filter="data")
     return json.loads(Path("expected.json").read_text())
 
 
 def assert_losses(folder, run, first_new):
-    """Muon rounds to bf16 where the processor has it, so its later steps differ a little from machine to machine."""
+    """Muon rounds to bf16, so its later steps differ a little from machine to machine."""
     losses, with_muon = [line["loss"] for line in metrics_of(folder)], "muon" in Path(folder, "recipe.toml").read_text()
     assert losses[first_new] == pytest.approx(run["losses"][first_new], rel=1e-4)
     assert losses == pytest.approx(run["losses"], rel=0.03 if with_muon else 1e-3)
