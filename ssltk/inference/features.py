@@ -62,7 +62,8 @@ class FeatureTable:
 
     def take(self, rows: Sequence[int]) -> Self:
         columns = {name: x[list(rows)] for name, x in vars(self).items() if isinstance(x, Tensor | np.ndarray)}
-        return replace(self, records=[self.records[row] for row in rows], **columns)  # type: ignore[arg-type]
+        tiles = tuple(self.tiles[row] for row in rows) if self.tiles else ()
+        return replace(self, records=[self.records[row] for row in rows], tiles=tiles, **columns)  # type: ignore[arg-type]
 
 
 def extract(

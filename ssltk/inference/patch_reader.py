@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -14,7 +13,7 @@ from ssltk.data.records import as_digests
 from ssltk.errors import UserError
 from ssltk.inference.features import FeatureTable
 from ssltk.inference.forward import Tap, forward
-from ssltk.inference.framing import THUMBNAIL, Framed, Framing
+from ssltk.inference.framing import Framed, Framing, as_thumbnails
 from ssltk.inference.model import Model
 
 MULTIPLE, FEWEST_PATCHES, MOST_PATCHES = 16, 2, 2000
@@ -72,8 +71,8 @@ def side_for(size: tuple[int, int], usual: int) -> int:
 
 def table_of(images: Sequence[Framed], vectors: Sequence[Tensor]) -> FeatureTable:
     """What `groups` needs, without another pass of the model. `vectors` has one for each image."""
-    digests, grey = as_digests(x.digest for x in images), bytearray(b"".join(x.thumbnail for x in images))
-    thumbnails = torch.from_numpy(np.frombuffer(grey, np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL))
+    digests = as_digests(image.digest for image in images)
+    thumbnails = as_thumbnails(bytearray().join(image.thumbnail for image in images))
     return FeatureTable([x.record for x in images], torch.stack(list(vectors)), digests, digests, thumbnails=thumbnails)
 
 
