@@ -22,6 +22,15 @@ def table_under(heading):
     return [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines]
 
 
+def matrix():
+    """For each head, what the page says of each constraint. One that has no column goes with every head."""
+    (_, *columns), *rows = table_under("Which constraints")
+    for heads, *cells in rows:
+        said = {name: cell for names, cell in zip(columns, cells, strict=True) for name in names.split("`, `")}
+        for head in heads.split("`, `"):
+            yield head, dict.fromkeys(sorted(shipped("constraint")), "yes") | said
+
+
 def outcome(head, constraints):
     views = read_recipe(find_recipe(head)).table["views"] | {"size": 16}
     if views.get("name", "multi_view") == "multi_view":
@@ -39,14 +48,11 @@ def outcome(head, constraints):
 def test_the_page_has_every_head_and_constraint():
     assert {row[0] for row in table_under("The heads")[1:]} == shipped("head")
     assert {row[0] for row in table_under("The constraints")[1:]} == shipped("constraint")
-    (_, *constraints), *rows = table_under("Which constraints")
-    assert ({row[0] for row in rows}, set(constraints)) == (shipped("head"), shipped("constraint"))
+    assert sorted(head for head, _ in matrix()) == sorted(shipped("head"))
 
 
 def test_each_head_trains_with_its_constraints_together_and_refuses_the_others_as_the_matrix_says():
-    (_, *constraints), *rows = table_under("Which constraints")
-    for head, *cells in rows:
-        said = dict(zip(constraints, cells, strict=True))
+    for head, said in matrix():
         assert outcome(head, [name for name in said if said[name] == "yes"]) == "yes", head
         refused = {name: cell for name, cell in said.items() if cell != "yes"}
         assert {name: outcome(head, [name]) for name in refused} == refused, head
