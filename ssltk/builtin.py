@@ -4,7 +4,18 @@ from ssltk.constraints import anchor, koleo, patch_consistency, sigreg
 from ssltk.constraints import distill as distill_constraint
 from ssltk.constraints import supervised as supervised_constraint
 from ssltk.encoders.adapter import TimmEncoder, TransformersEncoder
-from ssltk.evaluators import domain_probe, geometry, knn, linear, multilabel, rankme, retrieval, segmentation, svm
+from ssltk.evaluators import (
+    classifier,
+    domain_probe,
+    geometry,
+    knn,
+    linear,
+    multilabel,
+    rankme,
+    retrieval,
+    segmentation,
+    svm,
+)
 from ssltk.heads import (
     aet,
     barlow_twins,
@@ -92,6 +103,7 @@ def ssltk_constraints() -> dict[str, type]:
 @hookimpl
 def ssltk_evaluators() -> dict[str, type]:
     return {
+        "classifier": classifier.Classifier,
         "knn": knn.Knn,
         "linear": linear.Linear,
         "svm": svm.Svm,

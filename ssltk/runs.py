@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
 
@@ -30,6 +29,7 @@ class RunFolder:
         self.recipe, self.metrics, self.results = path / "recipe.toml", path / "metrics.jsonl", path / "results.json"
         self.encoder, self.start, self.checkpoints = path / "encoder", path / "start", path / "checkpoints"
         self.report, self.skipped, self.labelled = path / "report.html", path / "skipped.jsonl", path / "labelled.npy"
+        self.control = path / "control"
         self.provenance, self.plugins, self.trackers = path / "provenance.json", path / "plugins", path / "trackers"
 
     def __str__(self) -> str:
@@ -68,11 +68,6 @@ class RunFolder:
     def as_written(self) -> Table:
         """Its recipe, in the format of the release that last trained in it."""
         return parse_file(self.recipe)
-
-    def remember_labelled(self, digests: np.ndarray) -> None:
-        """The images whose labels its encoder has trained on, which can never be scored."""
-        with files.replacing(self.labelled) as draft, draft.open("wb") as stream:
-            np.save(stream, np.unique(digests))
 
     def stored(self) -> MergedRecipe:
         """Its recipe, in today's format. What has moved along with the folder is found where it is now."""

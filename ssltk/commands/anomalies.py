@@ -18,6 +18,7 @@ from ssltk.commands.spreadsheets import write_table
 from ssltk.data.masks import read_mask
 from ssltk.data.records import Record
 from ssltk.data.sources import Source
+from ssltk.data.units import check_units
 from ssltk.errors import UserError
 from ssltk.hardware.cores import using_cores
 from ssltk.hardware.precision import without_tf32
@@ -71,6 +72,7 @@ def anomalies(
         learned = learn_normal(settings, good, false_alarms)
         console.say("source", str(images))
         reader = learned.reader
+        check_units(reader.model.bands, images)
         with skipping(settings) as skipped, console.progress("scores", images.length) as advance:
             for image, patches in reader.read(reader.model.frame(images.records(), skipped)):
                 with torch.no_grad(), without_tf32():

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from ssltk import console
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source
+from ssltk.data.units import check_units
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError
 from ssltk.inference.model import Model
@@ -16,6 +17,7 @@ LARGE = 448
 
 def dense_model(settings: Settings, source: Source) -> Model:
     bands = settings.bands_for(source)
+    check_units(bands, source)
     if isinstance(settings.card.name, str) and not settings.card.folder and not settings.size:
         with suppress(UserError):  # It takes one size only.
             return settings.load(bands, (LARGE, LARGE))

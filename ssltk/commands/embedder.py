@@ -9,6 +9,7 @@ from ssltk import console
 from ssltk.commands.settings import Settings
 from ssltk.data.records import Record
 from ssltk.data.sources import Source
+from ssltk.data.units import check_units
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import OptionError, UserError
 from ssltk.hardware.cores import using_cores
@@ -40,6 +41,7 @@ class Embedder:
 
     def embed_source(self, source: Source, label: str = "source", most_unlabelled: int | None = None) -> FeatureTable:
         """Say what the source holds, and what could not be read. Every image with a label is embedded."""
+        check_units(self.model.bands, source)
         # Labels are not looked for in a source that is only embedded, so their absence is no news.
         console.say(label, str(source).replace(", no labels", "", 1) if most_unlabelled is None else str(source))
         records: Iterable[Record] = source.records()

@@ -20,6 +20,7 @@ from ssltk.commands.settings import Settings
 from ssltk.data import decoder
 from ssltk.data.records import Record
 from ssltk.data.sources import Source
+from ssltk.data.units import check_units
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError
 from ssltk.hardware.cores import using_cores
@@ -90,6 +91,7 @@ def _outputs(out: Path) -> tuple[Output, Output]:
 def _segmented(learned: Learned, source: Source, skipped: Skipped, shown: LeastSure) -> Iterator[tuple[Record, Any]]:
     """Each image's classes, [height, width]. Only those and the image are ever held whole."""
     tiler, tiled = learned.tiler, 0
+    check_units(tiler.model.bands, source)
     cuts = chain.from_iterable(map(tiler.cover, tiler.scenes(source.records(), skipped)))
     with console.progress("masks", source.length) as advance:
         for _, own in groupby(tiler.read(cuts), key=lambda pair: pair[0].record.key):

@@ -50,6 +50,8 @@ class Context:
     head_projection_dim: int | None = None
     channels: int = 3
     """How many channels the images have. Grey, palette and RGB pictures have three."""
+    bands: dict[str, Any] | None = None
+    """Which stored bands those are, and their ranges, as an export's extras have them."""
     images: int | None = None
     """How many images the training set has, if that is known without reading it."""
     load_encoder: Callable[..., Any] | None = None

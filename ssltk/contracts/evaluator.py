@@ -50,6 +50,8 @@ class Features:
     tiles: tuple[tuple[Tile, ...], ...] = ()
     """Each image's, for an evaluator that needs "masks"."""
     mask_names: tuple[str, ...] = ()
+    unlabelled: "Features | None" = None
+    """The other images, which have no label, if the evaluator asked for them."""
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -89,6 +91,8 @@ class Evaluator:
     """Images without this are left out. If too few have it, the evaluator is skipped with a notice."""
     higher_is_better: ClassVar[bool] = True
     """Of the headline, for the verdict."""
+    wants_unlabelled: ClassVar[bool] = False
+    """Whether it reads `train.unlabelled`."""
     train_copies: int = 0
     """How many augmented copies it wants of each image that it fits on."""
     val_copies: int = 0

@@ -53,6 +53,9 @@ class Criterion(nn.Module):
         something once for each image. The batches are all its canvases, in the order of `Step.indices`.
         """
 
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Runs after `prepare`, for any set. The batches are a fixed sample of its canvases, read only on demand."""
+
     def after_step(self, step: "Step") -> None:
         """Runs without gradients after each optimiser step: the place for averages, queues and centres."""
 

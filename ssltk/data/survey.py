@@ -32,7 +32,7 @@ def spread(source: Source, budget: tuple[int, int] = GLANCE) -> Seen:
     records = [
         x for at in chosen for x in _sample_part(source, at, SAMPLE // count, budget[0] // count, budget[1] // count)
     ]
-    return _with_headers(records or source.first)
+    return with_headers(records or source.first)
 
 
 def _sample_part(source: Source, at: int, count: int, most_images: int, most_bytes: int) -> list[Record]:
@@ -50,7 +50,7 @@ def _sample_part(source: Source, at: int, count: int, most_images: int, most_byt
     return kept
 
 
-def _with_headers(records: Sequence[Record], pages: bool = False) -> Seen:
+def with_headers(records: Sequence[Record], pages: bool = False) -> Seen:
     return [(record, header) for record in records if (header := decoder.header_of(record.content, pages))]
 
 
@@ -61,7 +61,7 @@ def with_pages(seen: Seen, channels: tuple[int, ...] | None) -> tuple[Seen, bool
     unnamed = Counter(x.pages for x in stacks if x.pages_may_be_bands and not channels)
     pages = 2 * len(wanted) > len(seen) or max(unnamed.values(), default=0) > (1 - STRAYS) * len(seen)
     if pages:
-        seen = _with_headers([record for record, _ in seen], pages=True)
+        seen = with_headers([record for record, _ in seen], pages=True)
     if unread := [header.pages for _, header in seen if header.pages > 1]:
         found = f"{len(unread)} of {len(seen)} sampled images have up to {max(unread):,} pages or planes"
         hint = "" if pages else ". If the pages are bands, list them, as in data.channels=[0,1,2,3]"

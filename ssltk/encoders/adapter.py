@@ -1,7 +1,7 @@
 """Any model of timm or transformers, or any module, as an encoder."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -12,20 +12,19 @@ from pydantic import Field, PositiveInt
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
-from ssltk import console
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import WEIGHTS, Encoder, FramingName, no_patches
 from ssltk.encoders import frozen_stages
-from ssltk.encoders.fusion import fused
+from ssltk.encoders.export import read_framing
 from ssltk.encoders.hidden_patches import Masking, check_divides, patch_side
 from ssltk.encoders.model_names import find_model, source_of
 from ssltk.encoders.modules import TICKET, ModuleSource, module_of
 from ssltk.encoders.stages import LayerReader
 from ssltk.encoders.timm_models import ModelSource
 from ssltk.encoders.transformers_models import TransformersSource
-from ssltk.encoders.whitening import add_whitening
+from ssltk.encoders.whitening import Affine, has_last_layer, set_whitening
 from ssltk.errors import UserError
-from ssltk.recipe.model_folders import LOCAL
+from ssltk.recipe.model_folders import LOCAL, weights_folder
 
 
 class TimmEncoder(Encoder):
@@ -36,6 +35,7 @@ class TimmEncoder(Encoder):
     exported: by default the first view's, and "best" is the one that its weights suit. `crop_pct` is the share of the
     shorter side that evaluation keeps: by default a pretrained model's own, and otherwise all of it. `framing` is
     "centre" for that crop, "whole" to stretch the image instead, or "auto" to stretch one over twice as long as wide.
+    It is by default a folder's own, and otherwise "auto".
 
     `freeze` names the last layer that does not train, or the share of the stages, and true stands for half of them.
     `freeze_norm` keeps BatchNorm's statistics as they are. Both are on by default for a pretrained model. Each stage
@@ -57,7 +57,7 @@ class TimmEncoder(Encoder):
         layers: tuple[str, ...] = (),
         size: PositiveInt | Literal["best"] | None = None,
         crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None,
-        framing: FramingName = "auto",
+        framing: FramingName | None = None,
         freeze: bool | Annotated[float, Field(ge=0, lt=1)] | str | None = None,
         freeze_norm: bool | None = None,
         layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0,
@@ -69,7 +69,8 @@ class TimmEncoder(Encoder):
         self.pretrained = source.names_weights if pretrained is None else pretrained
         self.size = source.best_size if size == "best" else size or context.size or source.best_size
         self.channels, self.args, self.layers, self.layer_decay = context.channels, args, layers, layer_decay
-        self.whiten, self.framing = whiten, framing
+        folder = weights_folder(source.name) if self.pretrained and not isinstance(source, ModuleSource) else None
+        self.framing = framing or (folder and read_framing(folder)) or "auto"
         self.freeze_norm = self.pretrained if freeze_norm is None else freeze_norm
         height, width = source.config["input_size"][1:]
         self.frame = (height, width) if height != width and self.size == source.best_size else None
@@ -136,17 +137,18 @@ class TimmEncoder(Encoder):
         start.extras, start.framing = self.extras, self.framing
         return start
 
-    @torch.no_grad()
-    def finished(self, images: Iterable[Tensor]) -> Encoder:
-        if not self.whiten:
-            return self
-        if not isinstance(self.source, ModuleSource):
-            whitened = copy.deepcopy(self).eval()
-            whitened.model.reset_classifier(0)  # A start that was whitened is whitened anew.
-            if add_whitening(whitened.model, whitened._features_of(images)):
-                return whitened.to(self.mean.device).eval()
-        console.say("note", f"{self.source.architecture} has no place for a last linear layer, and is not whitened")
-        return self
+    @property
+    def is_whitened(self) -> bool:
+        return not isinstance(self.source, ModuleSource) and has_last_layer(self.model)
+
+    def ending_in(self, whitening: Affine | None) -> Self | None:
+        """A copy with that whitening in place of its own, or with none. None if the model has no place for it."""
+        if isinstance(self.source, ModuleSource):
+            return None
+        other = copy.deepcopy(self)
+        with torch.random.fork_rng(devices=[]):
+            has_place = set_whitening(other.model, whitening)
+        return other.to(self.mean.device).eval() if has_place else None
 
     @classmethod
     def view_size(cls, options: dict[str, Any], image_side: int | None, device: torch.device) -> int:
@@ -191,15 +193,6 @@ class TimmEncoder(Encoder):
 
     def snippet(self, folder: Path) -> list[str]:
         return self.source.snippet(self.model, folder)
-
-    def _features_of(self, images: Iterable[Tensor]) -> Tensor:
-        """In the precision of the caller's autocast."""
-        device = self.mean.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
-        fast = fused(
-            self, torch.rand(1, self.channels, self.size, self.size, generator=torch.Generator()).to(device), dtype
-        )
-        return torch.cat([fast(pixels)["features"].float() for pixels in images])
 
     def _set_preprocessing(self, crop_pct: float | None) -> None:
         config = resolve_model_data_config(self.model) if isinstance(self.source, ModelSource) else self.source.config

@@ -2,10 +2,12 @@
 
 import copy
 import errno
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 
@@ -13,9 +15,10 @@ from ssltk import files
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder, FramingName
 from ssltk.contracts.synthetic import synthetic_batch
+from ssltk.encoders.timm_models import is_export_of_format_1
 from ssltk.errors import OptionError, UserError
 
-NOTES, FORMAT = "ssltk.json", 2
+NOTES, TRAINED_LABELS, FORMAT = "ssltk.json", "labelled.npy", 2
 
 
 @torch.no_grad()
@@ -27,13 +30,16 @@ def export(encoder: Encoder, folder: Path, context: Context, options: dict[str, 
         draft.mkdir()
         _write(original, draft)
         notes = {"format": FORMAT, "size": size, "channels": context.channels, "framing": encoder.framing}
-        files.write_json(draft / NOTES, notes | {"extras": encoder.extras})
+        written = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*"))
+        files.write_json(draft / NOTES, notes | {"files": written, "extras": encoder.extras})
         expected = original(pixels)["features"]
         found = load_export(type(encoder), draft, context, options)(pixels)["features"]
         if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
             raise OptionError(
                 "encoder", "its export loads, but gives other features. Its options must rebuild it whole."
             )
+        if folder.is_dir():
+            _carry_over(folder, draft, {folder / name for name in _read_notes(folder).get("files", ())})
 
 
 def load_export(
@@ -50,13 +56,13 @@ def load_export(
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot load {folder}: {error}.") from None
     encoder.size, encoder.extras = encoder.size or size, notes.get("extras", {})
-    encoder.framing = read_framing(folder)
+    is_earlier = bool(notes) or is_export_of_format_1(folder)  # Those were made with timm's framing for every image.
+    encoder.framing = read_framing(folder) or ("centre" if is_earlier else "auto")
     return encoder.eval()
 
 
-def read_framing(folder: Path) -> FramingName:
-    """An export that records none was made with timm's framing for every image."""
-    return _read_notes(folder).get("framing", "centre")
+def read_framing(folder: Path) -> FramingName | None:
+    return _read_notes(folder).get("framing")
 
 
 def read_extras(folder: Path) -> dict[str, Any]:
@@ -67,6 +73,23 @@ def write_extras(folder: Path, **entries: Any) -> None:
     """Add to an export's extras, or replace some."""
     notes = _read_notes(folder)
     files.write_json(folder / NOTES, notes | {"format": FORMAT, "extras": notes.get("extras", {}) | entries})
+
+
+def write_trained_labels(folder: Path, digests: np.ndarray) -> None:
+    """The images whose labels the encoder has trained on, which can never be scored."""
+    with files.replacing(folder / TRAINED_LABELS) as draft, draft.open("wb") as stream:
+        np.save(stream, np.unique(digests))
+
+
+def _carry_over(old: Path, new: Path, own: set[Path]) -> None:
+    """Whatever someone put beside the earlier export's `own` files."""
+    for path in old.iterdir():
+        target = new / path.name
+        if path.is_dir() and not path.is_symlink() and not target.is_file():
+            target.mkdir(exist_ok=True)
+            _carry_over(path, target, own)
+        elif path not in own and not target.exists():
+            shutil.copy2(path, target, follow_symlinks=False)
 
 
 def _read_notes(folder: Path) -> dict[str, Any]:

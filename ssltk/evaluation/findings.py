@@ -11,7 +11,7 @@ from ssltk.contracts.evaluator import Evaluator, Scores
 from ssltk.errors import OptionError, under
 from ssltk.evaluation.measurement import Measurement, plain
 from ssltk.evaluation.paired import compare
-from ssltk.evaluation.results import RESERVED, START, TRAINED
+from ssltk.evaluation.results import CONTROL, RESERVED, START, TRAINED
 from ssltk.evaluation.splits import BY_CLASS, Splits
 from ssltk.evaluation.tables import Tables
 from ssltk.evaluators.domain_probe import DomainProbe
@@ -61,7 +61,7 @@ class Evaluators:
     def run(self, splits: Splits, raw: Tables, aligned: Tables) -> Findings:
         """Aligned features would hide from a probe of the domain what the encoder itself gives away."""
         encoders = list(dict.fromkeys(name for name, _ in raw))
-        findings = Findings(baselines={name: {} for name in encoders if name not in (TRAINED, START)})
+        findings = Findings(baselines={name: {} for name in encoders if name not in (TRAINED, START, CONTROL)})
         for name, choice in self.choices.items():
             if name in self.unasked and name in FOR_DOMAINS and len(splits.images.domain_names) < 2:
                 continue
@@ -76,7 +76,7 @@ class Evaluators:
             if name not in self.unasked:
                 findings.notes.append(f"{name} is skipped: {_why_skipped(splits, evaluator.needs)}")
             return
-        own = [encoder for encoder in encoders if encoder not in findings.baselines]
+        own = [x for x in encoders if x not in findings.baselines and (x != CONTROL or evaluator.needs in BY_CLASS)]
         tick = _ticker(name, len(folds) * (len(taps) * len(own) + len(findings.baselines)))
 
         def measure(encoder: str, tap: Tap) -> Measurement:
@@ -122,6 +122,8 @@ def _entry(measured: Mapping[str, Measurement], options: dict[str, Any]) -> Scor
     counts = {"train_images": len(trained.folds[0].train), "val_images": len(trained.images)}
     settings = plain(options) | trained.scores.get("settings", {}) | counts | {"folds": len(trained.folds)}
     entry = _bare(trained) | {"settings": settings}
+    if CONTROL in measured:
+        entry[CONTROL] = _bare(measured[CONTROL])
     if START in measured:
         entry["untrained"] = _bare(measured[START])
         if trained.evaluator.needs in BY_CLASS and trained.metric and trained.metric == measured[START].metric:

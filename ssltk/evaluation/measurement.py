@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
@@ -58,7 +59,10 @@ class Measurement:
 
     def features(self, fold: Fold) -> tuple[Features, Features]:
         view, evaluator = partial(self.splits.view, self.sets), self.evaluator
-        return view(fold.train, evaluator.train_copies), view(fold.val, evaluator.val_copies)
+        train = view(fold.train, evaluator.train_copies)
+        if evaluator.wants_unlabelled:
+            train = replace(train, unlabelled=self.splits.unlabelled(self.sets))
+        return train, view(fold.val, evaluator.val_copies)
 
     @cached_property
     def by_block(self) -> Tensor:

@@ -5,7 +5,8 @@ from typing import Any
 
 from ssltk import console
 
-TRAINED, START = "trained", "start"
+TRAINED, START, CONTROL = "trained", "start", "control"
+"""The last is the start with all that the run does besides learning: its size, BatchNorm's statistics, whitening."""
 RESERVED = ("format", "verdict", "run", "baselines")
 """The keys of results.json that are no evaluator's."""
 SHARES = ("top1", "top5", "across_domains", "map", "precision", "own_domain", "chance", "miou")
@@ -78,7 +79,9 @@ def _line(scores: dict[str, Any], start: str) -> str:
     for metric, value in numbers.items():
         parts.append(f"{metric} {formatted(metric, value)}")
         if metric in (headline, "across_domains") and metric in before:
-            parts[-1] += f" ({start} {formatted(metric, before[metric])})"
+            control = scores.get(CONTROL, {}).get(metric)
+            also = "" if control is None else f", {CONTROL} {formatted(metric, control)}"
+            parts[-1] += f" ({start} {formatted(metric, before[metric])}{also})"
     domains = [f"{domain} {formatted(headline, part.get(headline))}" for domain, part in scores["domains"].items()]
     if 0 < len(domains) <= MOST_DOMAINS_ON_A_LINE:
         return f"{', '.join(parts)}; {', '.join(domains)}"

@@ -91,6 +91,11 @@ class Splits:
         images = replace(self.images.take(rows), tiles=tiles, mask_names=table.mask_names)
         return replace(images, vectors=table.vectors[own], augmented=augmented)
 
+    def unlabelled(self, sets: Sequence[FeatureTable]) -> Features:
+        wanted = self.kept & ~self.labelled
+        parts = zip(sets, wanted.split([len(table) for table in sets]), strict=True)
+        return replace(self.images.take(wanted), vectors=torch.cat([table.vectors[mask] for table, mask in parts]))
+
     @property
     def all_trained(self) -> bool:
         """Whether there are labels, and none that is new to the encoders."""

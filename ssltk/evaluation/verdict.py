@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.paired import Comparison, compare
-from ssltk.evaluation.results import SHARES, START, TRAINED, formatted, formatted_change
+from ssltk.evaluation.results import CONTROL, SHARES, START, TRAINED, formatted, formatted_change
 from ssltk.evaluators.rankme import effective_rank
 from ssltk.layers import spread
 
@@ -19,6 +19,8 @@ OPENINGS = {
     "worse": "The encoder is worse than it started",
     "unclear": "The change from the start is unclear",
 }
+OPENINGS_AGAINST_THE_CONTROL = OPENINGS | {"worse": "Training did harm", "unclear": "What training adds is unclear"}
+CALLED = {TRAINED: "the trained encoder", START: "the start", CONTROL: "the control"}
 ByEncoder = Mapping[str, Measurement]
 
 
@@ -73,18 +75,28 @@ def _by_scores(by_class: Mapping[str, ByEncoder], notes: list[str]) -> dict[str,
     if START not in deciding:
         summary = f"{name} {trained.metric} is {formatted(trained.metric, trained.headline)}, {images}"
         return facts | {"summary": summary, "outcome": "unclear"}
-    change = compare(trained, deciding[START])
-    summary = f"{OPENINGS[change.outcome]}: {_went(name, deciding)} {images} ({_margin(trained, change)})"
+    rival, change = _against_the_untrained(deciding)
+    opening = (OPENINGS if rival == START else OPENINGS_AGAINST_THE_CONTROL)[change.outcome]
+    summary = f"{opening}: {_went(name, deciding)} {images}{_margin(deciding, rival, change)}"
     for other, measurements in others:
         if START in measurements:
-            second = compare(measurements[TRAINED], measurements[START])
-            detail = f"{_went(other, measurements)} ({_margin(measurements[TRAINED], second)})"
+            its_rival, second = _against_the_untrained(measurements)
+            detail = f"{_went(other, measurements)}{_margin(measurements, its_rival, second)}"
             if {change.outcome, second.outcome} == {"better", "worse"}:
                 summary += f". But the evaluators disagree: {detail}"
             elif second.outcome != change.outcome:
                 notes.append(f"the evaluators disagree, and by {other} the change is {second.outcome}: {detail}")
     interval = change.interval and list(change.interval)
-    return facts | {"summary": summary, "outcome": change.outcome, "interval": interval}
+    return facts | {"summary": summary, "outcome": change.outcome, "interval": interval, "against": rival}
+
+
+def _against_the_untrained(measurements: ByEncoder) -> tuple[str, Comparison]:
+    """Against the start or the control, whichever is ahead. To be better, it has to be better than both."""
+    trained = measurements[TRAINED]
+    sign = 1 if trained.evaluator.higher_is_better else -1
+    changes = {key: compare(trained, measurements[key]) for key in (START, CONTROL) if key in measurements}
+    rival = min(changes, key=lambda key: (changes[key].outcome == "better", sign * changes[key].difference))
+    return rival, changes[rival]
 
 
 def _choose(name: str, measurements: ByEncoder, collapsed: bool) -> dict[str, Any]:
@@ -98,18 +110,17 @@ def _choose(name: str, measurements: ByEncoder, collapsed: bool) -> dict[str, An
     against = {key: compare(trained, value) for key, value in rivals.items()}
     best = TRAINED if sign * against[rival].difference > 1e-9 and not collapsed else rival
     first, second = (trained, rivals[rival]) if best == TRAINED else (rivals[rival], trained)
-    called = {TRAINED: "the trained encoder", START: "the start"}
     other = rival if best == TRAINED else TRAINED
     advice = (
-        f"{called.get(best, best)}: {name} {trained.metric} {formatted(trained.metric, first.headline)}, "
-        f"where {called.get(other, other)} has {formatted(trained.metric, second.headline)}"
+        f"{CALLED.get(best, best)}: {name} {trained.metric} {formatted(trained.metric, first.headline)}, "
+        f"where {CALLED.get(other, other)} has {formatted(trained.metric, second.headline)}"
     )
     if against[rival].outcome == "unclear":
         advice += ", a gap that chance could give"
     baselines = {
         key: {"outcome": change.outcome, "interval": change.interval and list(change.interval)}
         for key, change in against.items()
-        if key != START
+        if key not in (START, CONTROL)
     }
     return {"best": best, "advice": advice, "baselines": baselines}
 
@@ -120,12 +131,16 @@ def _went(name: str, measurements: ByEncoder) -> str:
     return f"{name} {metric} went from {before} to {after}"
 
 
-def _margin(measurement: Measurement, change: Comparison) -> str:
-    if change.interval is None:
-        return "too few to test"
-    low, high = (formatted_change(measurement.metric, value) for value in change.interval)
-    unit = " points" if measurement.metric in SHARES else ""
-    return f"95% interval {low} to {high}{unit}"
+def _margin(measurements: ByEncoder, rival: str, change: Comparison) -> str:
+    metric, margin = measurements[TRAINED].metric, "too few to test"
+    if change.interval:
+        low, high = (formatted_change(metric, value) for value in change.interval)
+        margin = f"95% interval {low} to {high}{' points' * (metric in SHARES)}"
+    if rival == START:
+        return f" ({margin})"
+    return (
+        f", and the control has {formatted(metric, measurements[rival].headline)} with no training ({margin} from that)"
+    )
 
 
 def _identity(measurement: Measurement) -> str:

@@ -19,7 +19,7 @@ from ssltk.data.bands import Bands
 from ssltk.data.records import as_digests
 from ssltk.data.sources import open_source
 from ssltk.encoders.adapter import TimmEncoder
-from ssltk.encoders.export import load_export, read_extras
+from ssltk.encoders.export import TRAINED_LABELS, load_export, read_extras
 from ssltk.encoders.model_names import export_folder, find_model, source_of
 from ssltk.encoders.timm_models import is_export_of_format_1
 from ssltk.errors import UserError
@@ -74,15 +74,18 @@ class Card:
     @cached_property
     def trained_labels(self) -> np.ndarray:
         """The digests, of their files or of their pixels, of the images whose labels it has trained on."""
-        run = self.run
-        if not run or not self.folder or self.folder.resolve().name != run.encoder.name:
+        if not self.folder:
             return as_digests([])
-        if run.labelled.exists():
-            try:
-                return np.load(run.labelled).astype(np.int64)
-            except (OSError, ValueError, EOFError) as error:
-                problem = f"cannot read {run.labelled}, which names the images that may not be scored"
-                raise UserError(f"{problem}: {error}") from None
+        run = self.run if self.run and self.folder.resolve().name == self.run.encoder.name else None
+        for file in [self.folder / TRAINED_LABELS, *([run.labelled] if run else [])]:  # The latter is format 2's.
+            if file.exists():
+                try:
+                    return np.load(file).astype(np.int64)
+                except (OSError, ValueError, EOFError) as error:
+                    problem = f"cannot read {file}, which names the images that may not be scored"
+                    raise UserError(f"{problem}: {error}") from None
+        if not run:
+            return as_digests([])
         stored = run.stored().table
         if stored.get("head", {}).get("name") != "supervised":
             return as_digests([])
@@ -149,7 +152,17 @@ def load_encoder(
     return Card(name).build(size, channels, registry=registry)
 
 
+def recorded_bands(starts: Iterable[object], teachers: Iterable[object]) -> Bands | None:
+    """Among some options' values, a model's that has a range. A teacher of only some bands leaves the student all."""
+    own, taught = ([x.bands for x in _cards(values) if x.bands and x.bands.ranges] for values in (starts, teachers))
+    return next(iter(own + [bands for bands in taught if len(bands.channels) == bands.stored]), None)
+
+
 def trained_labels_of(values: Iterable[object]) -> np.ndarray:
     """Of all those among some options' values that name a model's folder."""
-    names = {os.fspath(value) for value in values if isinstance(value, str | os.PathLike) and value}
-    return np.concatenate([as_digests([]), *(Card(name).trained_labels for name in names if weights_folder(name))])
+    return np.concatenate([as_digests([]), *(card.trained_labels for card in _cards(values))])
+
+
+def _cards(values: Iterable[object]) -> list[Card]:
+    names = dict.fromkeys(os.fspath(value) for value in values if isinstance(value, str | os.PathLike) and value)
+    return [Card(name) for name in names if weights_folder(name)]

@@ -46,6 +46,8 @@ class FeatureTable:
     tiles: tuple[tuple[Tile, ...], ...] = ()
     """For each image, if a dense evaluator asked for them. Their masks index `mask_names`."""
     mask_names: tuple[str, ...] = ()
+    cache_keys: np.ndarray | None = None
+    """The whole digest of each file, by which the cache knows it."""
     reused: int = 0
     """How many of the images came from the cache."""
 
@@ -100,6 +102,17 @@ def extract(
     tally.note(len(filling.records), [(name, unreadable.reasons.get(name, "unreadable")) for name in failed])
     tally.check()
     return filling.tables()
+
+
+def remember(output: Output, tables: Sequence[FeatureTable], cache: Cache) -> None:
+    """Put features in the cache that are the model's own, though they were worked out from another's."""
+    prefix = _prefix(*output)
+    for table in tables:
+        assert table.cache_keys is not None and table.thumbnails is not None
+        columns = table.cache_keys, table.pixel_digests.astype("<i8"), table.thumbnails.numpy(), table.vectors.numpy()
+        rows = zip(*columns, strict=True)
+        while some := list(islice(rows, STORED_AT_ONCE)):
+            cache.put({prefix + key.tobytes(): b"".join(x.tobytes() for x in entry) for key, *entry in some})
 
 
 def features_of(model: Model, records: Iterable[Record], skipped: Skipped | None = None) -> FeatureTable:
@@ -173,14 +186,21 @@ class _Filling:
 
     def tables(self) -> dict[Output, FeatureTable]:
         files, pixels, tables = as_digests(self.files), as_digests(self.pixels), {}
-        thumbnails = as_thumbnails(self.thumbnails)
+        thumbnails, keys = as_thumbnails(self.thumbnails), np.frombuffer(b"".join(self.files), "V16")
         for output, values in self.values.items():
             shape = (len(self.records), *self.shapes[output])
             values.extend(bytes(4 * math.prod(shape) - len(values)))
             vectors = torch.from_numpy(np.frombuffer(values, np.float32).reshape(shape))
             windows = torch.tensor(self.windows).view(-1, 4) if output[1].pool == "none" else None
             table = FeatureTable(
-                self.records, vectors, files, pixels, windows, thumbnails=thumbnails, reused=self.reused
+                self.records,
+                vectors,
+                files,
+                pixels,
+                windows,
+                thumbnails=thumbnails,
+                cache_keys=keys,
+                reused=self.reused,
             )
             tables[output] = replace(table, vectors=vectors[:, 0], augmented=vectors[:, 1:]) if self.augment else table
         if not self.waiting:

@@ -138,9 +138,16 @@ class Recipe(ScoringRecipe):
         return [*super().models(), *self.sources_of_weights()]
 
     def sources_of_weights(self) -> list[object]:
-        """Every option that could name the model that the run starts from, or one that teaches it."""
-        choices = [self.encoder, self.head, *self.constraints.values()]
-        return [value for choice in choices for _, value in leaves(choice.options)]
+        return [*self.starts(), *self.teachers()]
+
+    def starts(self) -> list[object]:
+        """Every option that could name the model that the run starts from."""
+        options = self.encoder.options
+        return [] if options.get("pretrained") is False else [value for _, value in leaves(options)]
+
+    def teachers(self) -> list[object]:
+        """Every option that could name a model that teaches it."""
+        return [value for term in (self.head, *self.constraints.values()) for _, value in leaves(term.options)]
 
     def build_augmentation(self, label: str, table: Table, context: Context) -> Any:
         """Build one entry of a view generator's table of augmentations."""

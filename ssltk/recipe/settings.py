@@ -94,6 +94,7 @@ class Evaluation:
     every: Annotated[PositiveInt | None, INCIDENTAL] = None
     report: Annotated[bool, INCIDENTAL] = True
     baselines: Annotated[tuple[str, ...], MODEL] = ()
+    keep_best: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,12 @@ from ssltk.runs import RunFolder
 MOST_SKIPPED, MOST_IN_LEGEND, MOST_CURVES, MOST_DOMAINS, MOST_VIEWS = 200, 20, 48, 12, 10
 QUERIES, NEIGHBOURS, EXAMPLES = 8, 8, 10
 FEWEST_TO_MAP = 10
+LOGS = {
+    "loss": "The weighted sum of the terms.",
+    "spread": "How far a batch's features lie apart: 1 for points all over a sphere, and near 0 for a collapse.",
+    "lr": "The learning rate.",
+    "data_wait": "The share of the time spent waiting for images.",
+}
 
 
 def write_report(
@@ -37,6 +43,7 @@ def write_report(
     views: dict[str, View],
     scatters: Sequence[Scatter],
     skipped: Skipped,
+    meanings: dict[str, str],
 ) -> None:
     domains = list(dict.fromkeys(name for _, scores in score_tables(results) for name in scores["domains"]))
     classes = None
@@ -57,6 +64,7 @@ def write_report(
         classes=classes,
         figures={name: plots.figure_url(figure) for name, figure in pictures.figures.items()},
         curves=list(islice(_curves(metrics), MOST_CURVES)),
+        meanings=LOGS | meanings,
         views={name: _examples(view, pictures.bands) for name, view in islice(views.items(), MOST_VIEWS)},
         maps=list(_maps(pictures, scatters)),
         neighbours=_neighbours(pictures),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ssltk.evaluation.measurement import Measurement
-from ssltk.evaluation.results import formatted, formatted_change, numbers_of, score_tables
+from ssltk.evaluation.results import CONTROL, formatted, formatted_change, numbers_of, score_tables
 
 MOST_CLASSES = 24
 RIGHT, WRONG = "44, 138, 68", "197, 58, 43"
@@ -27,6 +27,11 @@ def score_rows(results: dict[str, Any], domains: list[str]) -> Iterator[dict[str
                 "trained": formatted(metric, value),
                 "cells": [
                     formatted(metric, before),
+                    *(
+                        [formatted(metric, scores.get(CONTROL, {}).get(metric))]
+                        if CONTROL in results["verdict"]
+                        else []
+                    ),
                     change,
                     interval,
                     *(formatted(metric, x.get(metric)) for x in baselines),

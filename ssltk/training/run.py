@@ -18,13 +18,14 @@ from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
 from ssltk.data import feeds
-from ssltk.data.bands import Bands, choose_bands
+from ssltk.data.bands import Bands
 from ssltk.data.cached import CachedFeed
 from ssltk.data.canvas import collate, stretch
 from ssltk.data.sources import Source, open_source
 from ssltk.data.unreadable import Skipped, readable
 from ssltk.encoders.export import export
 from ssltk.errors import Diverged, Interrupted, OptionError, UserError, under
+from ssltk.evaluation.handover import Handover
 from ssltk.evaluation.scorer import Scorer
 from ssltk.hardware import distributed
 from ssltk.hardware.cores import share_cores
@@ -74,14 +75,13 @@ class Run:
         trackers.check_installed(recipe.train.trackers)
         if recipe.schedule_name == "plateau" and recipe.data.val is None:
             raise OptionError("schedule.name", "plateau watches the loss on data.val, which is not set.")
-        with under("data.train"):
-            self.bands = Bands.from_json(self.chosen["bands"]) if self.chosen else choose_bands(source, recipe.data)
+        self.bands = Bands.from_json(self.chosen["bands"]) if self.chosen else samples.bands_of(recipe, source)
         size = self.chosen.get("size", 0)
         if recipe.chooses_size and not size:
             encoder: Any = recipe.encoder.cls
             size = encoder.view_size(recipe.encoder.options, source.longest_side() or None, self.device)
         context = Context(source, size=size, channels=self.bands.count, images=source.length, device=self.device)
-        self.method = assemble(recipe, replace(context, settled=folder.has_work))
+        self.method = assemble(recipe, replace(context, settled=folder.has_work, bands=self.bands.as_json()))
         self.objective, self.context = self.method.objective, self.method.context
         self.objective.encoder.extras["bands"] = self.bands.as_json()
         self.largest_view = max(self.context.views.values())
@@ -120,6 +120,8 @@ class Run:
             console.say("resuming", f"from step {self.trainer.done:,}")
         if isinstance(self.feed, CachedFeed) and self.trainer.done < steps:
             samples.prepare_terms(self.objective, self.feed.images, self.device)
+        if self.trainer.done < steps:
+            samples.calibrate_terms(self.objective, self._sample, self.device)
         with trackers.tracking(recipe.train.trackers if main else (), self.folder, recipe.table()) as track:
             self.metrics = Metrics(self.folder.metrics if main else None, self.saved.get("metrics", {}), track)
             tuning = torch.backends.cudnn.benchmark
@@ -169,7 +171,7 @@ class Run:
             encoder = samples.finished_encoder(self.objective, self.scorer.training_source, self.bands, self.skipped)
             self._export(encoder, folder.encoder)
             views = samples.augmented(self.trainer, self._sample, self.batch_size)
-            results, pictures = self.scorer.score_run(self.recipe, folder, encoder.pretrained, views)
+            results, pictures = Handover(self.scorer, self.recipe, folder, encoder.pretrained).score(views)
             metrics = runs.read_metrics(folder.metrics)
             results["run"] = summary.facts(self, metrics)
             results["verdict"]["notes"] += summary.reviews(self, metrics, results)
@@ -178,7 +180,9 @@ class Run:
                 from ssltk.report.page import write_report  # Matplotlib and scikit-learn are slow to import.
 
                 examples, scatters = samples.illustrations(self.trainer, self._sample)
-                write_report(folder, results, pictures, metrics, examples, scatters, self.skipped)
+                write_report(
+                    folder, results, pictures, metrics, examples, scatters, self.skipped, summary.meanings(self)
+                )
             folder.record(scored=provenance.scored_sets(self.recipe, self.scorer.sets))
             files.write_json(folder.results, results)
         except BaseException:

@@ -11,11 +11,14 @@ from ssltk.contracts.encoder import Encoder
 from ssltk.contracts.terms import Scatter
 from ssltk.data.bands import Bands
 from ssltk.data.sources import Source
+from ssltk.data.units import inherited_bands
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError, under
 from ssltk.hardware import distributed
 from ssltk.hardware.precision import autocast
+from ssltk.inference.card import recorded_bands
 from ssltk.inference.model import Model
+from ssltk.recipe.resolved import Recipe
 from ssltk.training.objective import Objective
 from ssltk.training.trainer import Trainer
 
@@ -28,12 +31,30 @@ def shuffled_rows(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
+def bands_of(recipe: Recipe, source: Source) -> Bands:
+    with under("encoder"):
+        recorded = recorded_bands(recipe.starts(), recipe.teachers())
+    with under("data.train"):
+        return inherited_bands(recorded, source, recipe.data)
+
+
 @torch.no_grad()
 def prepare_terms(objective: Objective, images: Batch, device: torch.device) -> None:
     for term in objective.terms:
         batches = (images.take(rows).to(device) for rows in torch.arange(len(images)).split(64))
         with under(term.key), autocast(device, objective.dtype):
             term.criterion.prepare(batches)
+
+
+@torch.no_grad()
+def calibrate_terms(objective: Objective, sample: Sample, device: torch.device) -> None:
+    def batches() -> Iterator[Batch]:
+        images = sample(VALIDATION_IMAGES)
+        yield from (images.take(rows).to(device) for rows in torch.arange(len(images)).split(64))
+
+    for term in objective.terms:
+        with under(term.key), autocast(device, objective.dtype):
+            term.criterion.calibrate(batches())
 
 
 def finished_encoder(objective: Objective, source: Source, bands: Bands, skipped: Skipped) -> Encoder:

@@ -1,5 +1,6 @@
 """What a run says of itself: on the console as it starts and ends, and under "run" in results.json."""
 
+import inspect
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -67,6 +68,7 @@ def facts(run: "Run", metrics: Lines) -> dict[str, Any]:
         "steps": run.trainer.steps,
         "batch_size": run.batch_size,
         "size": run.objective.encoder.size,
+        "training_size": run.context.size,
         "data": str(run.source),
         "images": str(run.bands),
         "canvas": run.canvas,
@@ -88,6 +90,13 @@ def reviews(run: "Run", metrics: Lines, results: dict[str, Any]) -> list[str]:
     for term in run.objective.terms:
         notes += [f"{term.name}: {note}" for note in term.criterion.review(_final_logs(term, metrics), results)]
     return notes
+
+
+def meanings(run: "Run") -> dict[str, str]:
+    """For each evaluator and term, the first paragraph of its docstring."""
+    parts = run.scorer.evaluators.built | {term.name: term.criterion for term in run.objective.terms}
+    texts = {name: inspect.cleandoc(type(part).__doc__ or "") for name, part in parts.items()}
+    return {name: text.partition("\n\n")[0].replace("`", "") for name, text in texts.items() if text}
 
 
 def _final_logs(term: Weighted, metrics: Lines) -> dict[str, float]:

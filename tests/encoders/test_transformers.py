@@ -13,6 +13,7 @@ import ssltk
 from ssltk.encoders.adapter import TimmEncoder, TransformersEncoder
 from ssltk.encoders.export import export
 from ssltk.encoders.frozen_stages import last_frozen_stage
+from ssltk.encoders.whitening import half_whitening
 from ssltk.inference.card import load_encoder
 from ssltk.testing import check_encoder
 
@@ -235,9 +236,11 @@ def test_adapt_needs_only_the_models_name_and_its_snippet_gives_its_features(pub
 def test_a_whitening_lies_beside_the_weights(publish):
     publish()
     encoder, pixels = TimmEncoder(CONTEXT, model="published", whiten=True).eval(), torch.rand(40, 3, 16, 16)
-    export(encoder.finished([pixels]), Path("out"), CONTEXT, {})
+    export(encoder.ending_in(half_whitening(encoder(pixels)["features"].detach())), Path("out"), CONTEXT, {})
     expected = torch.nn.functional.linear(encoder(pixels)["features"], **load_file("out/whitening.safetensors"))
     torch.testing.assert_close(load_encoder("out")(pixels)["features"], expected)
+    export(load_encoder("out").ending_in(None), Path("out"), CONTEXT, {})
+    assert not Path("out/whitening.safetensors").exists()
 
 
 def test_distill_takes_one_as_the_teacher_and_as_the_student(publish, images):

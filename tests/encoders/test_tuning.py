@@ -79,24 +79,21 @@ def test_a_whitened_export_gives_centred_features_in_timm_and_can_be_whitened_an
     plain = encoder(pixels)["features"].detach()
     weight, bias = half_whitening(plain)
     expected, close = plain @ weight.T + bias, {"atol": 5e-3, "rtol": 0}
-    export(encoder.finished(pixels.split(8)), Path("out"), CONTEXT, {})
+    export(encoder.ending_in((weight, bias)), Path("out"), CONTEXT, {})
     assert encoder(pixels)["features"].equal(plain)
 
     theirs = timm.create_model("local-dir:out", pretrained=True).eval()
     normalise = Normalize(theirs.pretrained_cfg["mean"], theirs.pretrained_cfg["std"])
     torch.testing.assert_close(theirs(normalise(pixels)), expected, **close)
-    for again in (
-        load_encoder("out"),
-        load_encoder(theirs),
-        TimmEncoder(CONTEXT, model="out", whiten=True).finished([pixels]),
-    ):
+    for again in (load_encoder("out"), load_encoder(theirs), load_encoder("out").ending_in((weight, bias))):
         torch.testing.assert_close(again(pixels)["features"], expected, **close)
+    export(load_encoder("out").ending_in(None), Path("bare"), CONTEXT, {})
+    torch.testing.assert_close(load_encoder("bare")(pixels)["features"], plain, **close)
 
 
-def test_a_module_with_no_place_for_the_whitening_is_exported_as_it_is(capsys):
-    encoder = TimmEncoder(CONTEXT, model=torch.nn.Conv2d(3, 4, 3), whiten=True)
-    assert encoder.finished([torch.rand(4, 3, 32, 32)]) is encoder
-    assert "Conv2d has no place for a last linear layer" in capsys.readouterr().out
+def test_a_module_with_no_place_for_the_whitening_is_exported_as_it_is(tiny, capsys):
+    ssltk.train(tiny, {"encoder.model": torch.nn.Conv2d(3, 4, 3), "encoder.args": {}, "encoder.whiten": True})
+    assert "has no place for a last linear layer" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -134,6 +131,7 @@ def test_adapt_trains_the_top_of_any_download_and_exports_it_whitened_at_its_own
     published = timm.create_model("test_vit", img_size=128, num_classes=0)
     timm.models._hub.save_for_hf(published, "published", safe_serialization=True, data_config={"img_size": 128})
     overrides = {"data.train": images / "val", "encoder.model": "published", "output": "run"}
+    overrides["evaluation.keep_best"] = False
     results = ssltk.train("adapt", overrides | {"train.batch_size": 18, "evaluation.report": False})
     before, after = published.state_dict(), load_file("run/encoder/model.safetensors")
     changed = {

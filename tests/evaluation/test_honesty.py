@@ -156,7 +156,9 @@ def test_a_pretrained_start_and_a_baseline_are_scored_at_their_own_size(train, f
     )
     baseline = results["baselines"][str(finished)]["knn"]
     assert results["knn"]["untrained"]["classes"] == baseline["classes"] == alone["classes"]
-    assert results["verdict"]["best"] == ("trained" if results["knn"]["top1"] > alone["top1"] else "start")
+    scores = {"start": alone, "control": results["knn"]["control"], "trained": results["knn"]}
+    assert results["verdict"]["best"] == max(scores, key=lambda name: scores[name]["top1"])
+    assert results["verdict"]["control"] == {"size": 32, "whitened": False}
     printed = capsys.readouterr().out
     assert "untrained" not in printed and "pretrained at 16 px" in printed and "\nbest " in printed
 

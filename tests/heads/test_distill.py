@@ -12,7 +12,7 @@ from comparing import assert_same
 from ssltk import Batch, Context, UserError, View
 from ssltk.constraints.supervised import Supervised
 from ssltk.contracts.context import Names
-from ssltk.heads.distill import Distill, Teacher, whitened
+from ssltk.heads.distill import Distill, Teacher, whitening
 from ssltk.inference.card import load_encoder
 
 
@@ -54,7 +54,7 @@ def test_with_a_cached_set_each_image_gets_the_features_of_its_whole_canvas(vit,
 @pytest.mark.parametrize(("share", "ratio"), [(0, 2), (0.5, 2**0.5), (1, 1)])
 def test_whitening_evens_out_the_directions_and_invents_none(share, ratio):
     features = 7 + torch.tensor([[1.0, 0, 0], [-1, 0, 0]] * 4 + [[0, 1, 0], [0, -1, 0]])
-    first, second, third = whitened(features, share).norm(dim=0)
+    first, second, third = (F.normalize(features - features.mean(0)) @ whitening(features, share)).norm(dim=0)
     assert (first / second, third) == pytest.approx((ratio, 0))
 
 
