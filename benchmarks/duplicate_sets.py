@@ -54,7 +54,7 @@ def cifair(shards: Path, listed: Path, folder: Path, images: int, seed: int) -> 
     """The listed pairs of a test row and a training row, among as many other `images`."""
     rows = [(int(row["test"]), int(row["train"])) for row in csv.DictReader(io.StringIO(listed.read_text()))]
     wanted = {"test": {test for test, _ in rows}, "train": {train for _, train in rows}}
-    wanted["train"] |= set(random.Random(seed).sample(range(50_000), images))
+    wanted["train"] |= set(range(seed * images, (seed + 1) * images))
     for split, numbers in wanted.items():
         number = 0
         for shard in sorted(shards.glob(f"{split}-*.tar")):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ssltk.commands.anomalies import anomalies as anomalies
+    from ssltk.commands.audit import audit as audit
     from ssltk.commands.embed import embed as embed
     from ssltk.commands.embed import load as load
     from ssltk.commands.eval import evaluate as evaluate
@@ -51,6 +52,7 @@ _MODULES = {
     "contracts.views": ["Augmentation", "ViewGenerator"],
     "errors": ["UserError"],
     "hookspecs": ["hookimpl"],
+    "commands.audit": ["audit"],
     "commands.embed": ["embed", "load"],
     "commands.export": ["export"],
     "commands.neighbours": ["neighbours"],

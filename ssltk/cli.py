@@ -206,6 +206,23 @@ def anomalies(
 
 
 @app.command()
+def audit(
+    model: Model,
+    source: Images,
+    out: Annotated[Path, typer.Argument(metavar="OUT.csv", help="Gets the columns key, problem, score and other.")],
+    layer: Layer = "features",
+    settings: Settings = None,
+) -> None:
+    """Find duplicates, leaks between splits, outliers and doubtful labels.
+
+    OUT.html shows them side by side. No image is changed.
+    """
+    with _importing():
+        from ssltk.commands.audit import audit
+    audit(model, source, out, layer=layer, overrides=settings or ())
+
+
+@app.command()
 def export(
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Takes pixels from 0 to 1, and gives features.")],

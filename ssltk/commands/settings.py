@@ -54,17 +54,20 @@ class Settings(DataSettings):
             self.layers = self._option("encoder", "layers", tuple[str, ...], ())
             self.framing = self._option("encoder", "framing", FramingName, None)
 
-    def open(self, spec: Any, *, labelled: bool = False, domains_by: str | None = None) -> Source:
+    def open(
+        self, spec: Any, *, labelled: bool = False, split: str | None = "train", domains_by: str | None = None
+    ) -> Source:
         """How a run's own set is laid out says nothing about another, which is read by the overrides alone.
 
-        `domains_by` is a layout by which to look for domains, where the overrides name none.
+        `split` is what to take of a labelled one. `domains_by` is a layout by which to look for domains, where the
+        overrides name none.
         """
         data = self.data
         if not any(same_place(spec, own) for own in (data.train, data.val)):
             names = [key.removeprefix("data.") for key in keys_marked(Mark.OF_ONE_SET)]
             data = replace(data, **{x: getattr(Data(), x) for x in names if x not in self.changes.get("data", {})})
         if labelled:
-            return open_source(spec, data.layout, data)
+            return open_source(spec, data.layout, data, split)
         labels = ("label", "labels", "value", "mask")
         data = replace(data, columns={role: column for role, column in data.columns.items() if role not in labels})
         if domains_by:

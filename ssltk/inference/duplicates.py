@@ -35,6 +35,9 @@ class Links(NamedTuple):
     strict_ratios: np.ndarray
     """These are near 1 within a burst or a tight class, all of whose images are alike."""
 
+    def where(self, mask: np.ndarray) -> "Links":
+        return Links(*(column[mask] for column in self))
+
 
 def near_duplicates(*by_model: Sequence[FeatureTable], cut: float, device: torch.device | None = None) -> Links:
     """The pairs whose ratio is under `cut`. Each of `by_model` holds one model's tables of the same images."""

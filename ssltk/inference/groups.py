@@ -28,14 +28,20 @@ def groups(
     `labels` give each row's class as an index or -1, and are by default the records'. `also` holds other models'
     tables of the same images, whose near-duplicates count too.
     """
-    records = [record for table in tables for record in table.records]
-    if not records:
+    if not sum(map(len, tables)):
         return np.zeros(0, np.int64)
+    return grouped(tables, near_duplicates(tables, *also, cut=CUT, device=device), labels, notes)
+
+
+def grouped(
+    tables: Sequence[FeatureTable], links: Links, labels: np.ndarray | None = None, notes: list[str] | None = None
+) -> np.ndarray:
+    """`groups`, for a caller who has the near-duplicates."""
+    records = [record for table in tables for record in table.records]
     rows = np.arange(len(records))
     firsts: dict[str, int] = {}
     named = [firsts.setdefault(x.group, row) if x.group is not None else row for row, x in enumerate(records)]
     certain = np.concatenate([np.stack([rows, other], axis=1) for other in (originals(*tables), named)])
-    links = near_duplicates(tables, *also, cut=CUT, device=device)
     kept = outside_tight_classes(links, certain, records, labels, notes)
     return connected(len(rows), np.concatenate([certain, links.pairs[kept]]))
 

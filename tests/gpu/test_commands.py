@@ -16,6 +16,7 @@ from ssltk.training.run import Run
 EVALUATORS = [x.name for x in Registry().entries if x.kind == "evaluator" and not x.third_party]
 # Each takes a finished run and the folder with train/ and val/, and gives numbers. A new command adds a line.
 COMMANDS = {
+    "audit": lambda run, images: len(ssltk.audit(run, [images / "val", images / "val"]).groups) > 20,
     "embed": lambda run, images: ssltk.embed(run, images / "val").features,
     "load": lambda run, images: ssltk.load(run).patches(images / "val").features,
     "neighbours": lambda run, images: [x.cosine for x in ssltk.neighbours(run, images / "val", [query(images)])[0]],
