@@ -15,7 +15,7 @@ from ssltk.hardware.cores import using_cores
 from ssltk.recipe.reader import Overrides, find_recipe, parse_overrides, read_recipe, shown
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
-from ssltk.training import summary
+from ssltk.training import outcome, summary
 from ssltk.training.accelerator import accelerating
 from ssltk.training.memory import explaining_memory
 from ssltk.training.provenance import check_unchanged
@@ -60,9 +60,11 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
                 return bool(run.changes) or not folder.finished
 
             if distributed.on_main(claim):
+                run.set_up()
+                summary.describe(run)
                 run.train()
                 with distributed.alone():
-                    return run.finish() if accelerator.is_main_process else {}
+                    return outcome.finish(run) if accelerator.is_main_process else {}
         check_unchanged(folder, request.recipe, source)
         return _show_finished(folder, request.recipe)
 

@@ -1,4 +1,4 @@
-"""A run, from top to bottom: check, train, export, evaluate, report. Its `state_dict()` is the checkpoint."""
+"""A run up to its last step: check, set up and train. Its `state_dict()` is the checkpoint."""
 
 import math
 import time
@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from ssltk import console, files, runs, urls
+from ssltk import console, files, urls
 from ssltk.contracts.batch import Batch
 from ssltk.contracts.context import Context, Names
 from ssltk.contracts.encoder import Encoder
@@ -25,7 +25,6 @@ from ssltk.data.sources import Source, open_source
 from ssltk.data.unreadable import Skipped, readable
 from ssltk.encoders.export import export
 from ssltk.errors import Diverged, Interrupted, OptionError, UserError, under
-from ssltk.evaluation.handover import Handover
 from ssltk.evaluation.scorer import Scorer
 from ssltk.hardware import distributed
 from ssltk.hardware.cores import share_cores
@@ -33,7 +32,7 @@ from ssltk.hardware.precision import DTYPES
 from ssltk.layers import keeping_modes
 from ssltk.runs import RunFolder
 from ssltk.seeds import derive
-from ssltk.training import checkpoints, memory, provenance, samples, summary, trackers
+from ssltk.training import checkpoints, memory, provenance, samples, trackers
 from ssltk.training.assembly import assemble
 from ssltk.training.compilation import should_compile
 from ssltk.training.interrupts import Interrupts
@@ -60,12 +59,8 @@ class Run:
     ) -> None:
         """Everything that can be wrong with a recipe comes out here, before a file is written or the set decoded."""
         self.request, self.recipe, self.folder, self.source = request, request.recipe, folder, source
-        self.accelerator, self.device, self.precision, self.started = (
-            accelerator,
-            accelerator.device,
-            precision,
-            started,
-        )
+        self.accelerator, self.device = accelerator, accelerator.device
+        self.precision, self.started = precision, started
         self.changes: Changes = {}
         self.checkpoints = checkpoints.Checkpoints(folder.checkpoints, self.recipe.train.checkpoint_every)
         self.skipped = Skipped(self.recipe.data.max_skipped)
@@ -97,9 +92,9 @@ class Run:
             raise OptionError("data.train", "this method needs one label an image, and these images have several.")
         self.scorer = Scorer(recipe, self.context, source, self.skipped, self.bands, reads_labels=findings.reads_labels)
 
-    def train(self) -> None:
-        """From the latest checkpoint, if there is one."""
-        recipe, main = self.recipe, self.accelerator.is_main_process
+    def set_up(self) -> None:
+        """Open the images, fit the step to the device and begin the folder."""
+        recipe = self.recipe
         self.saved = distributed.on_main(self._latest_counters)
         self._open_feed()
         self.batch_size = feeds.choose_batch_size(self.feed, recipe.train.batch_size)
@@ -112,16 +107,20 @@ class Run:
             self.method, recipe, self.accelerator, steps, compile=compile, replay=self.replay, micro_batches=sizes
         )
         self.weight_limit = checkpoints.EXPLODED * max(checkpoints.largest_weight(self.objective), 1)
-        summary.describe(self)
-        for share, size in sizes.items():
-            memory.announce(self.method, share, size, images)
+        self.micro_batches = sizes
+
+    def train(self) -> None:
+        """From the latest checkpoint, if there is one."""
+        recipe, main, steps = self.recipe, self.accelerator.is_main_process, self.trainer.steps
+        for share, size in self.micro_batches.items():
+            memory.announce(self.method, share, size, self.batch_size // self.accelerator.num_processes)
         if self.saved:
             self.checkpoints.load(self.trainer.load_state_dict)
             console.say("resuming", f"from step {self.trainer.done:,}")
         if isinstance(self.feed, CachedFeed) and self.trainer.done < steps:
             samples.prepare_terms(self.objective, self.feed.images, self.device)
         if self.trainer.done < steps:
-            samples.calibrate_terms(self.objective, self._sample, self.device)
+            samples.calibrate_terms(self.objective, self.sample, self.device)
         with trackers.tracking(recipe.train.trackers if main else (), self.folder, recipe.table()) as track:
             self.metrics = Metrics(self.folder.metrics if main else None, self.saved.get("metrics", {}), track)
             tuning = torch.backends.cudnn.benchmark
@@ -135,7 +134,7 @@ class Run:
             finally:
                 torch.backends.cudnn.benchmark = tuning
                 self.trainer.release()
-                self._record_skipped()
+                self.record_skipped()
 
     def _loop(self, checks: list[Check]) -> None:
         trainer, pace, first = self.trainer, Pace(self.batch_size), self.trainer.done
@@ -164,35 +163,6 @@ class Run:
                     if signal:
                         raise Interrupted(signal)
 
-    def finish(self) -> dict[str, Any]:
-        """Export, evaluate and report, on the main process. results.json comes last, and marks the run as finished."""
-        folder, self.training_seconds = self.folder, self.seconds()
-        try:
-            encoder = samples.finished_encoder(self.objective, self.scorer.training_source, self.bands, self.skipped)
-            self._export(encoder, folder.encoder)
-            views = samples.augmented(self.trainer, self._sample, self.batch_size)
-            results, pictures = Handover(self.scorer, self.recipe, folder, encoder.pretrained).score(views)
-            metrics = runs.read_metrics(folder.metrics)
-            results["run"] = summary.facts(self, metrics)
-            results["verdict"]["notes"] += summary.reviews(self, metrics, results)
-            results = runs.shareable(results)
-            if self.recipe.evaluation.report:
-                from ssltk.report.page import write_report  # Matplotlib and scikit-learn are slow to import.
-
-                examples, scatters = samples.illustrations(self.trainer, self._sample)
-                write_report(
-                    folder, results, pictures, metrics, examples, scatters, self.skipped, summary.meanings(self)
-                )
-            folder.record(scored=provenance.scored_sets(self.recipe, self.scorer.sets))
-            files.write_json(folder.results, results)
-        except BaseException:
-            console.say("note", f"the training is saved in {folder}, and the same command carries on from its end")
-            raise
-        finally:
-            self._record_skipped()
-        summary.announce_run(results, folder)
-        return results
-
     def state_dict(self) -> dict[str, Any]:
         """Every process must call it. Only the main one's is whole."""
         self.metrics.settle(self.trainer.done)
@@ -216,11 +186,27 @@ class Run:
             self.checkpoints.save(state)
 
         distributed.on_main(write)
-        self._record_skipped()
+        self.record_skipped()
 
     def seconds(self) -> float:
         """Since the run began, without the time between a stop and its resumption."""
         return self.saved.get("seconds", 0) + time.monotonic() - self.started
+
+    def sample(self, count: int, source: Source | None = None) -> Batch:
+        """A fixed choice of images on the training canvas, labelled as the training set is."""
+        if source is None and isinstance(self.feed, CachedFeed):
+            return self.feed.images.take(samples.shuffled_rows(len(self.feed.images))[:count])
+        records = (source or self.scorer.training_source).sample(count, labelled_first=False)
+        read = partial(stretch, canvas=self.canvas, bands=self.bands)
+        images = readable(records, read, self.skipped, torch.get_num_threads())
+        return collate(images, self.canvas, self.source if self.source.counted else Names(), self.bands)
+
+    def export(self, encoder: Encoder, path: Path) -> None:
+        export(encoder, path, self.context, self.recipe.encoder.options)
+
+    def record_skipped(self) -> None:
+        if self.skipped.reasons and self.accelerator.is_main_process:
+            files.write_text(self.folder.skipped, urls.cleaned(self.skipped.as_lines()))
 
     def _latest_counters(self) -> dict[str, Any]:
         if self.changes.keys() - LENGTH:
@@ -252,7 +238,7 @@ class Run:
         except UserError:
             if self.skipped.reasons and self.accelerator.is_main_process and not self.folder.has_work:
                 self.folder.write_recipe(recipe.table())
-                self._record_skipped()
+                self.record_skipped()
             raise
         self.canvas = self.feed.canvas
         if saved and saved["data"] != self.feed.fingerprint and not was_read_otherwise(self.folder):
@@ -278,8 +264,8 @@ class Run:
         )
         if not self.saved:
             folder.skipped.unlink(missing_ok=True)
-            self._export(self.objective.encoder.start(), folder.start)
-        self._record_skipped()
+            self.export(self.objective.encoder.start(), folder.start)
+        self.record_skipped()
 
     def _checks(self) -> Iterator[Check]:
         recipe, encoder = self.recipe, self.objective.encoder
@@ -289,7 +275,7 @@ class Run:
         if recipe.schedule_name == "plateau":
             with under("data.val"):
                 val = open_source(recipe.data.val, recipe.data.layout, recipe.data, "val")
-                watch = samples.plateau_check(self.trainer, partial(self._sample, source=val), self.batch_size)
+                watch = samples.plateau_check(self.trainer, partial(self.sample, source=val), self.batch_size)
             epoch = (self.feed.count or self.batch_size * self.trainer.steps / 30) / self.batch_size
             yield recipe.schedule.every or math.ceil(epoch), watch
 
@@ -301,19 +287,3 @@ class Run:
         line = self.metrics.write(self.trainer.done, extras)
         pace.restart()
         return f"loss {line['loss']:.3f}  {line['images_per_second']:,.0f} img/s  {line['data_wait']:.0%} waiting"
-
-    def _sample(self, count: int, source: Source | None = None) -> Batch:
-        """A fixed choice of images on the training canvas, labelled as the training set is."""
-        if source is None and isinstance(self.feed, CachedFeed):
-            return self.feed.images.take(samples.shuffled_rows(len(self.feed.images))[:count])
-        records = (source or self.scorer.training_source).sample(count, labelled_first=False)
-        read = partial(stretch, canvas=self.canvas, bands=self.bands)
-        images = readable(records, read, self.skipped, torch.get_num_threads())
-        return collate(images, self.canvas, self.source if self.source.counted else Names(), self.bands)
-
-    def _export(self, encoder: Encoder, path: Path) -> None:
-        export(encoder, path, self.context, self.recipe.encoder.options)
-
-    def _record_skipped(self) -> None:
-        if self.skipped.reasons and self.accelerator.is_main_process:
-            files.write_text(self.folder.skipped, urls.cleaned(self.skipped.as_lines()))

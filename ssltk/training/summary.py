@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,16 +15,14 @@ from ssltk.evaluation.results import announce
 from ssltk.recipe.reader import shown
 from ssltk.runs import RunFolder
 from ssltk.training.objective import Weighted
+from ssltk.training.run import Run
 from ssltk.views.pipeline import Pipeline
-
-if TYPE_CHECKING:
-    from ssltk.training.run import Run
 
 PACKAGES = ("ssltk", "torch", "torchvision", "timm", "accelerate", "webdataset", "pillow")
 Lines = list[dict[str, float]]
 
 
-def describe(run: "Run") -> None:
+def describe(run: Run) -> None:
     console.say("train", f"{run.source}; {'cached' if isinstance(run.feed, CachedFeed) else 'streamed'}")
     run.scorer.describe()
     console.say("images", f"{run.bands}, on a canvas of {run.canvas} px")
@@ -44,7 +42,7 @@ def describe(run: "Run") -> None:
     console.say("plan", f"{run.trainer.steps:,} steps of {run.batch_size} images at {size}, into {run.folder}")
 
 
-def _setup(run: "Run") -> Iterator[str]:
+def _setup(run: Run) -> Iterator[str]:
     yield torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else run.device.type
     yield run.precision
     threads = torch.get_num_threads()
@@ -57,7 +55,7 @@ def _setup(run: "Run") -> Iterator[str]:
         yield "replayed"
 
 
-def facts(run: "Run", metrics: Lines) -> dict[str, Any]:
+def facts(run: Run, metrics: Lines, training_seconds: float) -> dict[str, Any]:
     bounds = {}
     for term in run.objective.terms:
         logs = _final_logs(term, metrics)
@@ -73,8 +71,8 @@ def facts(run: "Run", metrics: Lines) -> dict[str, Any]:
         "images": str(run.bands),
         "canvas": run.canvas,
         "precision": run.precision,
-        "training_seconds": run.training_seconds,
-        "evaluation_seconds": run.seconds() - run.training_seconds,
+        "training_seconds": training_seconds,
+        "evaluation_seconds": run.seconds() - training_seconds,
         "skipped_images": len(run.skipped.reasons),
         "bounds": bounds,
         "profile": run.trainer.stopwatch.shares() if run.trainer.stopwatch else {},
@@ -84,7 +82,7 @@ def facts(run: "Run", metrics: Lines) -> dict[str, Any]:
     }
 
 
-def reviews(run: "Run", metrics: Lines, results: dict[str, Any]) -> list[str]:
+def reviews(run: Run, metrics: Lines, results: dict[str, Any]) -> list[str]:
     """The notes on changes in mid-run, and those that the terms make on themselves."""
     notes = list(run.folder.read_provenance()["changes"])
     for term in run.objective.terms:
@@ -92,7 +90,7 @@ def reviews(run: "Run", metrics: Lines, results: dict[str, Any]) -> list[str]:
     return notes
 
 
-def meanings(run: "Run") -> dict[str, str]:
+def meanings(run: Run) -> dict[str, str]:
     """For each evaluator and term, the first paragraph of its docstring."""
     parts = run.scorer.evaluators.built | {term.name: term.criterion for term in run.objective.terms}
     texts = {name: inspect.cleandoc(type(part).__doc__ or "") for name, part in parts.items()}

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import ssltk
 from ssltk.registry import Registry
 from ssltk.testing import stand_in_gpu
-from ssltk.training.run import Run
+from ssltk.training import outcome
 
 EVALUATORS = [x.name for x in Registry().entries if x.kind == "evaluator" and not x.third_party]
 # Each takes a finished run and the folder with train/ and val/, and gives numbers. A new command adds a line.
@@ -90,8 +90,8 @@ def test_an_evaluator(scores, name):
 
 
 def test_a_run_is_replayed_from_a_stream_with_drop_path_and_frees_its_graph_before_scoring(card, train, monkeypatch):
-    graphs, finish = [], Run.finish
-    monkeypatch.setattr(Run, "finish", lambda run: (graphs.append(len(card.graphs)), finish(run))[1])
+    graphs, finish = [], outcome.finish
+    monkeypatch.setattr(outcome, "finish", lambda run: (graphs.append(len(card.graphs)), finish(run))[1])
     options = ["train.steps=5", "encoder.args.drop_path_rate=0.3", "data.cache=false", "data.workers=0"]
     options += ["views.augmentations={crop = {}}"]
     train(*options, "train.replay=false", "output=plain")
