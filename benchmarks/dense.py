@@ -1,6 +1,7 @@
 """`ssltk segment` and `ssltk anomalies`, against the true masks. Times are processor seconds on one thread.
 
 python benchmarks/dense.py segment FOLDER...    each has train/ and val/, with images/ and masks/
+python benchmarks/dense.py adapt FOLDER...      the verdict on a recipe that trains on more/images
 python benchmarks/dense.py onnx FOLDER TILES    the exported files against the commands
 python benchmarks/dense.py large FOLDER         an image of 10,000 px a side, made of val's
 python benchmarks/dense.py anomalies TILES      in MVTec's layout
@@ -11,6 +12,7 @@ import argparse
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -51,6 +53,18 @@ def segmenting(model: str, folders: list[Path]) -> str:
         rows.append([folder.name, f"{miou:.1%}", f"{found.miou:.1%}", f"{times[1] - times[0]:.0f}", f"{each:.1f}"])
         print(rows[-1], flush=True)
     return table(["set", "mIoU", "promised", "to load and fit", "an image"], rows)
+
+
+def adapting(model: str, folders: list[Path], recipe: str, overrides: list[str]) -> str:
+    rows = []
+    for folder in folders:
+        sets = [f"data.train={folder}/more/images", f"evaluation.train={folder}/train", f"evaluation.val={folder}/val"]
+        with tempfile.TemporaryDirectory() as scratch:
+            others = [f"encoder.model={model}", f"output={scratch}/run", "train.threads=1", "evaluation.report=false"]
+            scores = ssltk.train(recipe, [*sets, *others, *overrides])["segmentation"]
+        interval = " to ".join(f"{100 * end:+.1f}" for end in scores["interval"])
+        rows.append([folder.name, f"{scores['untrained']['miou']:.1%}", f"{scores['miou']:.1%}", interval])
+    return table(["set", "the start", recipe, "95% interval"], rows)
 
 
 def exported(model: str, folders: list[Path]) -> str:
@@ -159,9 +173,12 @@ JOBS = {"segment": segmenting, "onnx": exported, "large": large, "anomalies": de
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("job", choices=[*JOBS, "adapt"])
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--model", default="vit_small_patch14_dinov2.lvd142m")
+    parser.add_argument("--recipe", default="adapt_dense")
+    parser.add_argument("--set", action="append", default=[], help="a change to the recipe")
     arguments = parser.parse_args()
+    JOBS["adapt"] = partial(adapting, recipe=arguments.recipe, overrides=arguments.set)
     use_cores(1)
     print(JOBS[arguments.job](arguments.model, arguments.folders))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.evaluator import Evaluator, Features, Scores, Tile
-from ssltk.tasks.segmenter import Segmenter, confusion_of, fit_segmenter, ious, likeliest
+from ssltk.tasks.segmenter import Segmenter, fit_segmenter, ious
 
 
 class Segmentation(Evaluator):
@@ -26,8 +26,6 @@ class Segmentation(Evaluator):
             self._fits[train.tiles] = fit_segmenter(train.tiles, groups, classes, self.device).segmenter, {}
         segmenter, confusions = self._fits[train.tiles]
         tiles = [tile for image in val.tiles for tile in image if not tile.augmented]
-        for tile in (tile for tile in tiles if tile not in confusions):
-            given = likeliest(segmenter.probabilities(tile.patches, tile.pixels), tile.mask.shape)
-            confusions[tile] = confusion_of(given.cpu(), tile.mask, classes)
+        confusions |= {tile: segmenter.confusion(tile) for tile in tiles if tile not in confusions}
         found = ious(torch.stack([confusions[tile] for tile in tiles]).sum(0))
         return {"miou": found.nanmean().item(), "iou": dict(zip(train.mask_names, found.tolist(), strict=True))}

@@ -18,10 +18,10 @@ from ssltk.contracts.batch import to_floats
 from ssltk.contracts.evaluator import Tile
 from ssltk.hardware.precision import without_tf32
 from ssltk.inference.groups import deal
-from ssltk.tasks.refiner import Refiner, cues
+from ssltk.tasks.refiner import Refiner
 
-CELLS, FOLDS, REFINER_FOLDS, WORTH_TEXTURE = 4, 10, 3, 0.01
-"""Each mask teaches the head much, so it has many folds. Texture must raise the mean IoU by the last."""
+CELLS, FOLDS, REFINER_FOLDS = 4, 10, 3
+"""Each mask teaches the head much, so it has many folds."""
 HEAD_STEPS, PATCHES_A_STEP, HEAD_RATE, HEAD_BALANCE = 150, 512, 3e-3, 0.4
 REFINER_STEPS, PIXELS_A_STEP, REFINER_RATE, REFINER_BALANCE, JACCARD = 400, 1024, 5e-3, 0.3, 2.0
 """A class counts by its share to the power of minus the balance."""
@@ -35,7 +35,7 @@ class Segmenter(nn.Module):
 
     def forward(self, patches: Tensor, pixels: Tensor) -> Tensor:
         """Probabilities [images, classes, height, width], from [images, rows, columns, dim] and pixels from 0 to 1."""
-        logits = self.refiner(cues(_by_cell(self.head(patches)), pixels, self.refiner.texture))
+        logits = self.refiner(self.refiner.cues(_by_cell(self.head(patches)), pixels))
         return rearrange(logits, "b h w k -> b k h w").contiguous().softmax(1)
 
     @torch.no_grad()
@@ -44,6 +44,12 @@ class Segmenter(nn.Module):
         device = self.head.weight.device
         with without_tf32():
             return self(patches.to(device).float()[None], to_floats(pixels.to(device))[None])[0]
+
+    def confusion(self, tile: Tile) -> Tensor:
+        """[true, given], in pixels, without the ignored ones."""
+        given, classes = likeliest(self.probabilities(tile.patches, tile.pixels), tile.mask.shape), self.refiner.classes
+        pairs = tile.mask.long().clamp(max=classes) * classes + given.cpu()
+        return pairs.flatten().bincount(minlength=classes * (classes + 1))[: classes**2].view(classes, classes)
 
 
 class Fitted(NamedTuple):
@@ -79,12 +85,6 @@ def likeliest(probabilities: Tensor, size: Sequence[int]) -> Tensor:
     return classes
 
 
-def confusion_of(given: Tensor, true: Tensor, classes: int) -> Tensor:
-    """[true, given], without the ignored pixels."""
-    pairs = true.long().clamp(max=classes) * classes + given
-    return pairs.flatten().bincount(minlength=classes * (classes + 1))[: classes**2].view(classes, classes)
-
-
 def ious(confusion: Tensor) -> Tensor:
     """[classes], with NaN for one that no true mask has."""
     true, both = confusion.sum(1), confusion.diag().double()
@@ -101,10 +101,11 @@ class _Fitting:
         self.patches = torch.stack([tile.patches.flatten(0, 1) for tile in tiles])
         self.targets = torch.stack([_shares_by_cell(tile, classes) for tile in tiles])
         self.rounds = min(max(len(tiles) / TILES_A_ROUND, 1), MOST_ROUNDS)
+        self.untrained = Refiner(classes).to(device)
         self.tested = folds.unique().tolist() if folds.any() else []
 
     def run(self) -> tuple[Segmenter, Tensor]:
-        confusions = {texture: torch.zeros(self.classes, self.classes, dtype=torch.long) for texture in (False, True)}
+        confusion = torch.zeros(self.classes, self.classes, dtype=torch.long)
         with console.progress("fitting", len(self.tested) + len(self.tested[:REFINER_FOLDS])) as advance:
             head, heads = self.head(torch.ones_like(self.folds, dtype=torch.bool)), {}
             for fold in self.tested:
@@ -116,17 +117,12 @@ class _Fitting:
             samples = [self.sample(*pair) for pair in zip(self.tiles, teachers, strict=True)]
             parts = (self.folds % REFINER_FOLDS).tolist()
             for part in self.tested[:REFINER_FOLDS]:
-                rest = [sample for sample, own in zip(samples, parts, strict=True) if own != part]
-                refiners = [self.refiner(rest, texture) for texture in confusions]
+                refiner = self.refiner([sample for sample, own in zip(samples, parts, strict=True) if own != part])
                 for tile, own, its_head in zip(self.tiles, parts, held_out, strict=True):
                     if own == part and not tile.augmented:
-                        seen = self.cues(tile, its_head)
-                        for refiner in refiners:
-                            given = refiner(seen).argmax(-1).cpu()
-                            confusions[refiner.texture] += confusion_of(given, tile.mask, self.classes)
+                        confusion += Segmenter(its_head, refiner).confusion(tile)
                 advance(1)
-        texture = bool(ious(confusions[True]).nanmean() > ious(confusions[False]).nanmean() + WORTH_TEXTURE)
-        return Segmenter(head, self.refiner(samples, texture)), confusions[texture]
+        return Segmenter(head, self.refiner(samples)), confusion
 
     def is_familiar(self, row: int) -> bool:
         return bool(self.areas[self.folds != self.folds[row]].sum(0)[self.areas[row] > 0].all())
@@ -155,22 +151,20 @@ class _Fitting:
         head.bias.sub_(head.weight @ mean)
         return head
 
-    def cues(self, tile: Tile, head: nn.Linear) -> Tensor:
-        logits = _by_cell(head(tile.patches.to(self.device).float()[None]))
-        return cues(logits, to_floats(tile.pixels.to(self.device))[None])[0]
-
     def sample(self, tile: Tile, head: nn.Linear) -> tuple[Tensor, Tensor, Tensor]:
         """Some pixels' cues and classes, with the rare classes more often, and how many pixels each stands for."""
         labels, count = tile.mask.flatten().long(), PIXELS_TO_LEARN_FROM // len(self.tiles)
         chances = F.pad(self.shares**-0.5, (0, 256 - self.classes))[labels]
         rows = torch.multinomial(chances, count, replacement=True) if chances.any() else labels[:0]
-        found = self.cues(tile, head).flatten(0, 1)[rows.to(self.device)].cpu()
+        logits = _by_cell(head(tile.patches.to(self.device).float()[None]))
+        found = self.untrained.cues(logits, to_floats(tile.pixels.to(self.device))[None])[0].flatten(0, 1)
+        found = found[rows.to(self.device)].cpu()
         return found, labels[rows], chances.mean() / chances[rows]
 
-    def refiner(self, samples: list[tuple[Tensor, Tensor, Tensor]], texture: bool) -> Refiner:
+    def refiner(self, samples: list[tuple[Tensor, Tensor, Tensor]]) -> Refiner:
         """On the cross-entropy and one minus a soft mean IoU."""
         inputs, labels, areas = (torch.cat(parts).to(self.device) for parts in zip(*samples, strict=True))
-        refiner = Refiner(self.classes, texture).to(self.device)
+        refiner = Refiner(self.classes).to(self.device)
         weights, truths = (self.shares**-REFINER_BALANCE).to(self.device), torch.eye(self.classes, device=self.device)
 
         def loss(rows: Tensor) -> Tensor:
