@@ -89,7 +89,7 @@ def exported(model: str, folders: list[Path]) -> str:
     return table(["equal pixels, at worst", "scores' gap, at worst"], [[f"{min(same):.2%}", f"{max(gaps):.2%}"]])
 
 
-def large(model: str, folders: list[Path]) -> str:
+def large(model: str, folders: list[Path], overrides: list[str]) -> str:
     images, mosaic = [Image.open(x) for x in sorted(folders[0].glob("val/images/*"))], Image.new("RGB", (10_000,) * 2)
     corners = [(x, y) for x in range(0, 10_000, images[0].width) for y in range(0, 10_000, images[0].height)]
     for index, corner in enumerate(corners):
@@ -99,7 +99,14 @@ def large(model: str, folders: list[Path]) -> str:
         mosaic.save(Path(scratch, "in/large.jpg"))
         del mosaic
         command = [sys.executable, "-c", "from ssltk.cli import main; main()", "segment", model, folders[0] / "train"]
-        cost = run([*command, Path(scratch, "in"), Path(scratch, "out"), "--set", "train.threads=1"])
+        cost = run(
+            [
+                *command,
+                Path(scratch, "in"),
+                Path(scratch, "out"),
+                *(f"--set={x}" for x in ["train.threads=1", *overrides]),
+            ]
+        )
     return table(["peak memory", "wall seconds"], [[f"{cost.peak_bytes / 1e9:.2f} GB", f"{cost.seconds:.0f}"]])
 
 
@@ -177,8 +184,9 @@ if __name__ == "__main__":
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--model", default="vit_small_patch14_dinov2.lvd142m")
     parser.add_argument("--recipe", default="adapt_dense")
-    parser.add_argument("--set", action="append", default=[], help="a change to the recipe")
+    parser.add_argument("--set", action="append", default=[], help="a setting, for adapt and large")
     arguments = parser.parse_args()
     JOBS["adapt"] = partial(adapting, recipe=arguments.recipe, overrides=arguments.set)
+    JOBS["large"] = partial(large, overrides=arguments.set)
     use_cores(1)
     print(JOBS[arguments.job](arguments.model, arguments.folders))

@@ -56,8 +56,7 @@ def export(
     if images and not examples and not int8:
         raise UserError("--source gives images to learn from beside labels, or to check --int8 on. Add --labelled.")
     for_classes = layer != "features" or domain is not None or (images is not None and not int8)
-    first = next(iter(examples.sources), None) if examples else None
-    dense = for_dense(settings, first, normal, false_alarms, for_classes)
+    dense = for_dense(settings, labelled, examples.sources if examples else [], normal, false_alarms, for_classes)
     deployment = dense or for_labels(settings, examples, images, layer, domain)
     with using_cores(settings.train.threads):
         _write(output, deployment, _to_check(deployment.model, sources, settings) if int8 else None)

@@ -53,22 +53,22 @@ class DeployedDetector(nn.Module):
 
 
 def for_dense(
-    settings: Settings, examples: Source | None, normal: Any, false_alarms: float, other_options: bool
+    settings: Settings, labelled: Any, opened: list[Source], normal: Any, false_alarms: float, other_options: bool
 ) -> Deployment | None:
-    """None where neither masks nor good images are given. `other_options` says that a classifier's were."""
+    """None without masks or good images. `opened` are `labelled`'s sources, and `other_options` a classifier's."""
     if normal is not None:
-        if examples or other_options:
+        if labelled is not None or other_options:
             raise UserError("an anomaly detector learns from the good images alone. Give --normal without the rest.")
         check_share(false_alarms)
         return _for_normal(settings, settings.open(mvtec_split(normal, "train"), labelled=True), false_alarms)
-    if not examples or not has_masks([examples]):
+    if not has_masks(opened):
         return None
-    if has_classes([examples]):
-        console.say("note", 'these images have masks too. To export a segmenter, set data.layout="flat" or drop labels')
+    if has_classes(opened):
+        console.say("note", 'the classes are exported, and not the masks. For those, set data.layout="flat"')
         return None
     if other_options:
-        raise UserError(f"{examples.name} has masks, and a segmenter takes no layer, domain or source. Leave it out.")
-    return _for_masks(settings, examples)
+        raise UserError("these images have masks, and a segmenter takes no layer, domain or source. Leave it out.")
+    return _for_masks(settings, opened[0] if len(opened) == 1 else settings.open(labelled, labelled=True))
 
 
 def _for_masks(settings: Settings, examples: Source) -> Deployment:
