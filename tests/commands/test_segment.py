@@ -72,6 +72,7 @@ def test_what_cannot_be_right_is_refused():
         ssltk.segment(patch_model(), "few", "few", overrides=SMALL)
 
 
+@pytest.mark.libraries
 def test_the_onnx_file_gives_the_commands_mask():
     write_scenes("few", range(3), COLOURS)
     pixels = scene(9)[0]
