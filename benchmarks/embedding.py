@@ -16,6 +16,7 @@ from PIL import Image
 
 import ssltk
 from measuring import alternate, table
+from ssltk.commands.onnx_file import runner
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import open_source
 from ssltk.data.unreadable import Skipped
@@ -31,6 +32,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=400, help="how many of the images")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--onnx", action="store_true", help="also export the model, and run it with onnxruntime")
+    parser.add_argument("--int8", action="store_true", help="also export it with --int8")
     arguments = parser.parse_args()
     os.environ.update(SSLTK_CACHE_GB="0", ORT_DISABLE_TELEMETRY="1")
     records = list(islice(open_source(arguments.images, "flat").records(), arguments.count))
@@ -70,6 +72,10 @@ def main() -> None:
             options.intra_op_num_threads = torch.get_num_threads()
             session = onnxruntime.InferenceSession(ssltk.export(arguments.model, Path(scratch, "model.onnx")), options)
             jobs["onnxruntime's forward"] = through_onnx
+        if arguments.int8:
+            file = ssltk.export(arguments.model, Path(scratch, "int8.onnx"), source=paths, int8=True)
+            run = runner(file.read_bytes())
+            jobs["the same in int8"] = lambda: list(map(run, batches))
         seconds = alternate(jobs, arguments.rounds, 0)
     bare = [seconds["timm in fp32"], seconds[f"timm in {best}"]]
     rows = [[name, f"{len(paths) / x:.1f}", *(f"{other / x:.2f}" for other in bare)] for name, x in seconds.items()]

@@ -140,9 +140,9 @@ def hard(images: Images, draws: int) -> dict[str, str]:
 
 
 def loop(images: Images, draws: int) -> dict[str, str]:
-    """From five labels a class, five rounds of labelling the 50 images that it asks for."""
+    """From five labels a class, five rounds of labelling the 50 images that it asks for. Half the draws."""
     errors, held, widths, recalls, doubted = [], [], [], [], []
-    for seed in range(draws):
+    for seed in range(draws // 2):
         given = images.draw(5, seed)
         for _ in range(ROUNDS):
             learned, _ = learn(images.embedder, images.pool(given, rest := images.rest(given)))
@@ -184,9 +184,9 @@ def unseen(images: Images, draws: int) -> dict[str, str]:
 
 
 def across(images: Images, draws: int) -> dict[str, str]:
-    """Ten labels a class in each domain in turn, in % of the other domains' images."""
+    """Ten labels a class in each domain in turn, in % of the other domains' images. Half the draws."""
     found = []
-    for seed in range(draws if len(set(images.domains)) > 1 else 0):
+    for seed in range(draws // 2 if len(set(images.domains)) > 1 else 0):
         for index, domain in enumerate(np.unique(images.domains)):
             given = images.draw(10, seed, np.flatnonzero(images.domains == domain))
             rest = images.rest(given)
@@ -204,9 +204,9 @@ def across(images: Images, draws: int) -> dict[str, str]:
 
 
 def planted(images: Images, draws: int) -> dict[str, str]:
-    """Every image is labelled, and 50 labels are made wrong."""
+    """Every image is labelled, and 50 labels are made wrong. Half the draws."""
     found, rows = [], np.arange(len(images.truth))
-    for seed in range(draws):
+    for seed in range(draws // 2):
         random, labels = np.random.default_rng(seed), images.truth.copy()
         wrong = random.choice(rows, PLANTED, replace=False)
         labels[wrong] = [random.choice(images.classes[images.classes != name]) for name in labels[wrong]]

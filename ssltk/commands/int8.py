@@ -19,7 +19,7 @@ from ssltk.errors import UserError
 MOST_CHANGED, LEAST_COSINE = 0.01, 0.99
 MOST_IMAGES, IMAGES_TO_CALIBRATE = 500, 16
 IN_FLOAT = (0, 0.25, 0.5)
-"""The shares of the layers to leave in float32, in turn: those whose inputs have the largest outliers."""
+"""The shares of the layers to leave in float32, in turn: the first convolutions, or the largest outliers."""
 SMOOTHING = 0.5
 
 
@@ -29,16 +29,15 @@ def quantised(content: bytes, deployment: Deployment, images: Sequence[Tensor]) 
 
     expected, model = _answers(content, deployment, images), onnx.load_from_string(content)
     layers, calibration = _layers(model), [to_floats(x[None]) for x in images[:IMAGES_TO_CALIBRATE]]
-    outliers = _smooth(model, layers, calibration)
-    if not outliers:
+    worst_first = layers if layers and layers[0].op_type == "Conv" else _smoothed(model, layers, calibration)
+    if not worst_first:
         raise UserError("this model has no convolutions or token layers to quantise. Leave out --int8.")
-    worst_first = sorted(outliers, key=outliers.__getitem__, reverse=True)
     for share in IN_FLOAT:
-        kept = worst_first[: round(share * len(worst_first))]
-        smaller = _quantise(model, [x for x in layers if x.name in outliers and x.name not in kept], calibration)
+        kept = int(share * len(worst_first))
+        smaller = _quantise(model, worst_first[kept:], calibration)
         changed = _changed(expected, _answers(smaller, deployment, images), deployment)
         what = "answers" if deployment.answers else f"images' features or values by over {1 - LEAST_COSINE:.0%}"
-        layers_kept = f"{len(kept)} of {len(outliers)} layers in float32"
+        layers_kept = f"{kept} of {len(worst_first)} layers in float32"
         result = f"{changed:.1%} of the {what}, on {len(images):,} images, with {layers_kept}"
         if changed <= MOST_CHANGED:
             console.say("int8", f"{len(smaller) / 1e6:.1f} MB, from {len(content) / 1e6:.1f}. It changes {result}")
@@ -81,8 +80,8 @@ def _layers(model: Any) -> list[Any]:
     return max(convolutions, products, key=lambda some: sum(np.prod(shapes[x.input[1]]) for x in some))
 
 
-def _smooth(model: Any, layers: list[Any], calibration: list[Tensor]) -> dict[str, float]:
-    """Each layer's largest input, over the typical one. Layers on pooled features, as a classifier's, are left out.
+def _smoothed(model: Any, products: list[Any], calibration: list[Tensor]) -> list[Any]:
+    """The layers, with the largest outliers first. Those on pooled features, as a classifier's, are left out.
 
     A transformer's outliers lie in a few channels. As in SmoothQuant (Xiao et al., 2023), the weights share them.
     """
@@ -90,27 +89,25 @@ def _smooth(model: Any, layers: list[Any], calibration: list[Tensor]) -> dict[st
     from onnx import helper, numpy_helper
 
     weights, outliers = {x.name: x for x in model.graph.initializer}, {}
-    for node, (largest, typical) in zip(layers, _inputs(model, layers, calibration), strict=True):
-        if largest is None or typical is None:
+    for node, sizes in zip(products, _inputs(model, products, calibration), strict=True):
+        if sizes is None:
             continue
-        if node.op_type == "MatMul":
-            matrix = numpy_helper.to_array(weights[node.input[1]])
-            scales = largest.clip(1e-5) ** SMOOTHING / np.abs(matrix).max(1).clip(1e-5) ** (1 - SMOOTHING)
-            names = [f"{node.name}.{part}" for part in ("weights", "scales", "smoothed")]
-            model.graph.initializer.extend(map(numpy_helper.from_array, (matrix * scales[:, None], 1 / scales), names))
-            place = [x.name for x in model.graph.node].index(node.name)
-            model.graph.node.insert(place, helper.make_node("Mul", [node.input[0], names[1]], names[2:], names[2]))
-            node.input[:] = names[2], names[0]
-            largest, typical = largest / scales, typical / scales
-        outliers[node.name] = float(largest.max() / max(typical.mean(), 1e-12))
+        matrix, (largest, typical) = numpy_helper.to_array(weights[node.input[1]]), sizes
+        scales = largest.clip(1e-5) ** SMOOTHING / np.abs(matrix).max(1).clip(1e-5) ** (1 - SMOOTHING)
+        names = [f"{node.name}.{part}" for part in ("weights", "scales", "smoothed")]
+        model.graph.initializer.extend(map(numpy_helper.from_array, (matrix * scales[:, None], 1 / scales), names))
+        place = [x.name for x in model.graph.node].index(node.name)
+        model.graph.node.insert(place, helper.make_node("Mul", [node.input[0], names[1]], names[2:], names[2]))
+        node.input[:] = names[2], names[0]
+        outliers[node.name] = float((largest / scales).max() / max((typical / scales).mean(), 1e-12))
     used = {name for node in model.graph.node for name in node.input}
     kept = [onnx.TensorProto.FromString(x.SerializeToString()) for x in model.graph.initializer if x.name in used]
     del model.graph.initializer[:], model.graph.value_info[:]
     model.graph.initializer.extend(kept)
-    return outliers
+    return sorted((node for node in products if node.name in outliers), key=lambda node: -outliers[node.name])
 
 
-def _inputs(model: Any, layers: list[Any], calibration: list[Tensor]) -> Iterator[tuple[Any, Any]]:
+def _inputs(model: Any, layers: list[Any], calibration: list[Tensor]) -> Iterator[tuple[np.ndarray, np.ndarray] | None]:
     """For each layer, the largest and the mean size of each channel of its input."""
     from onnx import ValueInfoProto
 
@@ -126,7 +123,7 @@ def _inputs(model: Any, layers: list[Any], calibration: list[Tensor]) -> Iterato
                 sizes[name].append(torch.stack([values.amax(0), values.mean(0)]))
     for node in layers:
         found = torch.stack(sizes[node.input[0]]).numpy() if sizes[node.input[0]] else None
-        yield (None, None) if found is None else (found[:, 0].max(0), found[:, 1].mean(0))
+        yield None if found is None else (found[:, 0].max(0), found[:, 1].mean(0))
 
 
 def _quantise(model: Any, layers: list[Any], calibration: list[Tensor]) -> bytes:

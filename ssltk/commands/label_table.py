@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ class LabelTable:
             content = path.read_bytes()
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}.") from None
+        # A table that ssltk wrote has columns of its own, whatever those of SOURCE are called.
         named = {} if b"key" in content.replace(b"\0", b"")[:1000] else data.columns
         return cls(path, read_rows(str(path), content, named, lambda cell: False), data, content)
 
@@ -144,6 +146,8 @@ class LabelTable:
         """Write some rows of `images` after those that it has, with its own columns, separator and encoding."""
         with files.replacing(self.path.resolve(), lambda path: path.read_bytes() == self.content) as draft:
             draft.write_bytes(self.grown(images, rows))
+            if self.content:
+                shutil.copymode(self.path, draft)
         return self.read(self.path, self.data)
 
     def grown(self, images: FeatureTable, rows: Mapping[int, Cells]) -> bytes:

@@ -1,6 +1,7 @@
 """The page on which people fill in a table's labels. It is one file, and needs no server and no network."""
 
 from collections.abc import Collection
+from pathlib import Path
 
 from ssltk import console
 from ssltk.commands.label_table import LabelTable, checksum_of
@@ -17,6 +18,11 @@ from ssltk.report.html import render
 SIDE, MOST_PICTURES = 224, 1000
 NONCE = "labelling"
 """It need not be secret, since no name reaches the page as markup."""
+
+
+def page_beside(table: Path) -> Output:
+    """`select` and `predict` may take turns with one table, so the page belongs to both."""
+    return Output.checked(table.with_suffix(".html"), ".html", "select")
 
 
 def write_page(

@@ -14,7 +14,7 @@ from ssltk.commands.prediction import Prediction
 from ssltk.errors import UserError
 from ssltk.inference.groups import FEWEST_GROUPS, deal, groups
 from ssltk.inference.neighbours import among
-from ssltk.tasks.classifier import FOLDS
+from ssltk.tasks.folds import FOLDS
 
 
 class Answers(NamedTuple):

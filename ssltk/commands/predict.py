@@ -8,9 +8,9 @@ from typing import Any
 
 from ssltk import console
 from ssltk.commands.embedder import embedding
-from ssltk.commands.label_table import LabelTable
+from ssltk.commands.label_table import KINDS, LabelTable
 from ssltk.commands.labelled import Labelled, Pool
-from ssltk.commands.labelling_page import write_page
+from ssltk.commands.labelling_page import page_beside, write_page
 from ssltk.commands.learned import listed
 from ssltk.commands.learning import learn, open_with_domains, pool_of
 from ssltk.commands.outputs import Output
@@ -62,13 +62,13 @@ class _Sheets:
     """The labels, the doubted ones, and the images to label next. That table grows, once people have written in it."""
 
     def __init__(self, out: Path, inputs: Sequence[Any], data: Data) -> None:
-        doubted, self.next, page = (out.parent / f"{out.stem}.{x}" for x in ("doubted.csv", "next.csv", "next.html"))
+        doubted, self.next = (out.parent / f"{out.stem}.{x}" for x in ("doubted.csv", "next.csv"))
         read = {os.path.realpath(place) for place in inputs if isinstance(place, str | os.PathLike)}
         for file in (out, doubted):
             if os.path.realpath(file) in read:
                 raise UserError(f"{file} is read by this command, and would be overwritten. Name another output.")
         self.labels, self.doubted = (Output.checked(file, ".csv", "predict") for file in (out, doubted))
-        self.page, self.data = Output.checked(page, ".html", "predict"), data
+        self.page, self.data = page_beside(self.next), data
         self.is_read = os.path.realpath(self.next) in read
         self._filled_in()
 
@@ -92,7 +92,8 @@ class _Sheets:
         if table := self._filled_in():
             if not self.is_read and any(table.labels):
                 console.say("note", f"the labels in {self.next} were not used. Give it with --also, or in LABELLED")
-            rows = [row for known in [table.listed(pool.source)] for row in rows if row not in known]
+            known = table.listed(pool.source)
+            rows = [row for row in rows if row not in known]
             table = table.add(pool.source, guesses_for(prediction, rows))
         else:
             with Output(self.next, "predict").writing() as draft:
@@ -107,9 +108,8 @@ class _Sheets:
             Output.checked(self.next, ".csv", "predict")
         except UserError:
             table = LabelTable.with_keys(self.next, self.data)
-            if not table or "guess" not in table.table.header:
+            if not table or "guess" not in table.table.header or not {*KINDS} & {*table.table.header}:
                 raise
-            table.label_column  # noqa: B018
             return table
         return None
 

@@ -14,9 +14,8 @@ from ssltk import console, files
 from ssltk.commands.embedder import Embedder, embedding
 from ssltk.commands.label_table import KINDS, Cells, LabelTable
 from ssltk.commands.labelled import Labelled, Pool
-from ssltk.commands.labelling_page import write_page
+from ssltk.commands.labelling_page import page_beside, write_page
 from ssltk.commands.learning import learn, open_with_domains, pool_of
-from ssltk.commands.outputs import Output
 from ssltk.commands.prediction import Prediction
 from ssltk.commands.settings import Settings
 from ssltk.errors import UserError
@@ -42,7 +41,7 @@ def select(
         raise UserError(f"cannot choose {count} images. Ask for 1 to {MOST_CHOSEN:,} at a time.")
     settings = Settings(model, overrides)
     sheet = None if table is None else _open_table(Path(table), settings)
-    page = sheet and Output.checked(sheet.path.with_suffix(".html"), ".html", "select")
+    page = sheet and page_beside(sheet.path)
     examples = Labelled.open(settings, sheet.path) if sheet and any(sheet.labels) else Labelled([])
     images = open_with_domains(settings, source, examples)
     with embedding(settings, images, Tap(layer)) as embedder:

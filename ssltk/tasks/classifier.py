@@ -1,7 +1,6 @@
 """The classifier that `predict` ships: linear, taught by the unlabelled images too, and calibrated."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,23 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssltk.inference.groups import deal
 from ssltk.tasks.calibration import calibrate, chance_of_wrong, fit_noise
 from ssltk.tasks.familiarity import Likeness, Strangeness
+from ssltk.tasks.folds import Fit, Folds
 from ssltk.tasks.graph import MOST_IMAGES, Graph, Projection, some_of
-from ssltk.tasks.linear import VALUES_AT_ONCE, Linear, fit_closed_form, fit_softmax, in_parts
+from ssltk.tasks.linear import VALUES_AT_ONCE, Linear, fit_closed_form, fit_softmax
 from ssltk.tasks.spreading import Spreading, trust_in
 
-FOLDS = 5
-LABELS_FOR_LOGISTIC, LABELS_FOR_ONE_FOLD = 500, 5000
+LABELS_FOR_LOGISTIC = 500
 ROWS_TO_CALIBRATE, FEWEST_FOR_STRANGENESS = 10_000, 4
 OPTIMISM, MOST_OPTIMISM = 1.25, 0.3
 UNFAMILIAR = 0.5
 """The strangeness from which an image is marked."""
 WORTH_CHECKING = 0.2
-
-Fit = Callable[[Tensor], Linear]
-"""From the rows of the labels that it may use."""
 
 
 class Classifier(nn.Module):
@@ -96,51 +91,79 @@ def fit_calibrated(
 ) -> Fitted:
     """`unseen` marks the images whose labels the encoder did not train on. The others are too easy to calibrate by."""
     rows = torch.arange(len(labels))
-    groups, unseen = rows if groups is None else groups, rows >= 0 if unseen is None else unseen
-    projection, spreading = _from_the_graph(
-        features, labels, classes, features[:0] if unlabelled is None else unlabelled
-    )
-    fits = [lambda rows: spreading.fit(rows, labels[rows], classes)] if spreading else []
-    plain = [fit_closed_form, partial(fit_closed_form, shrinkage=0.003)]
-    plain += [fit_softmax] if len(labels) >= max(LABELS_FOR_LOGISTIC, 10 * classes) else []
-    fits += [lambda rows, fit=fit: fit(features[rows], labels[rows], classes) for fit in plain]
-    folds = _Folds(features, labels, classes, groups)
+    groups = rows if groups is None else groups
+    unseen = rows >= 0 if unseen is None else unseen
+    unlabelled = features[:0] if unlabelled is None else unlabelled
+    projection, spreading = _from_the_graph(features, labels, classes, unlabelled)
+    folds, fits = Folds(features, labels, classes, groups), _candidates(features, labels, classes, spreading)
     best, models = folds.best_of(fits)
     linear = best(rows)
 
     known = folds.each(models, lambda model, part: model.known[labels[part]], False)
     fair = known & unseen if (known & unseen).any() else known
     sample = rows[fair][some_of(int(fair.sum()), min(ROWS_TO_CALIBRATE, VALUES_AT_ONCE // classes))]
-    guesses = folds.guesses(models)
-    confidences, wrong, strangeness, unfamiliar = torch.zeros(len(rows)), torch.zeros(len(rows)), None, 0.0
+    wrong = torch.zeros(len(rows))
     if len(sample):
-        sizes = labels.bincount(minlength=classes)
-        # Where most classes cannot be tested, always guessing the commonest would seem perfect.
-        log_prior = (sizes.clamp(min=1) / len(labels)).log() * (sizes[sizes > 0].median() > 1)
+        linear, models = _calibrated(linear, models, folds, sample, len(groups[fair].unique()))
         logits, order = folds.gathered(models, sample)
-        scale, prior_weight = calibrate(logits, labels[order], log_prior, len(groups[fair].unique()))
-        models = {fold: model.scaled(scale, prior_weight * log_prior) for fold, model in models.items()}
-        guesses = folds.guesses(models)
-        confidences = folds.each(models, lambda model, part: model(features[part]).softmax(1).amax(1), 0.0)
-        noise = fit_noise(folds.gathered(models, sample)[0], labels[order])
-        wrong = folds.each(
-            models, lambda model, part: chance_of_wrong(model(features[part]), labels[part], *noise), 0.0
-        )
+        noise = fit_noise(logits, labels[order])
+        wrong = folds.each(models, lambda model, x: chance_of_wrong(model(features[x]), labels[x], *noise), 0.0)
+    strangeness, unfamiliar_share = _strangeness(projection, folds, sample)
+    return Fitted(
+        classifier=Classifier(linear, strangeness),
+        spreads=spreading is not None and best is fits[0],
+        labels=labels,
+        guesses=folds.guesses(models),
+        confidences=folds.each(models, lambda model, part: model(features[part]).softmax(1).amax(1), 0.0),
+        wrong=wrong * known,
+        tested=known & unseen,
+        groups=groups,
+        unfamiliar_share=unfamiliar_share,
+    )
 
-        # Where labels are few or hard, each matters, and the fit on all of them is surer than those on the folds.
-        linear = linear.scaled(scale, prior_weight * log_prior)
-        lost = (linear(features[sample]).argmax(1) == labels[sample]).float() - (guesses == labels)[sample].float()
-        linear = linear.scaled(1 + OPTIMISM * float(lost.mean().clamp(0, MOST_OPTIMISM)))
-    if len(sample) >= FEWEST_FOR_STRANGENESS:
-        by_fold = {
-            x: Likeness(projection, features[kept], labels[kept], classes) for x in models for kept in [folds.of != x]
-        }
-        cosines, order = folds.gathered(by_fold, sample)
-        strangeness = Strangeness.fitted(Likeness(projection, features, labels, classes), cosines, labels[order])
-        unfamiliar = float((strangeness.of_cosines(cosines) > UNFAMILIAR).float().mean())
-    spreads = bool(spreading) and best is fits[0]
-    classifier = Classifier(linear, strangeness)
-    return Fitted(classifier, spreads, labels, guesses, confidences, wrong * known, known & unseen, groups, unfamiliar)
+
+def _candidates(features: Tensor, labels: Tensor, classes: int, spreading: Spreading | None) -> list[Fit]:
+    """The usual one first."""
+
+    def on_rows(fit: Callable[[Tensor, Tensor, int], Linear]) -> Fit:
+        return lambda rows: fit(features[rows], labels[rows], classes)
+
+    fits = [on_rows(fit_closed_form), on_rows(partial(fit_closed_form, shrinkage=0.003))]
+    if len(labels) >= max(LABELS_FOR_LOGISTIC, 10 * classes):
+        fits.append(on_rows(fit_softmax))
+    return [lambda rows: spreading.fit(rows, labels[rows], classes), *fits] if spreading else fits
+
+
+def _calibrated(
+    linear: Linear, models: dict[int, Linear], folds: Folds, sample: Tensor, groups: int
+) -> tuple[Linear, dict[int, Linear]]:
+    """The fit on all the labels, and those of the folds."""
+    labels, sizes = folds.labels, folds.labels.bincount(minlength=folds.classes)
+    # Where most classes cannot be tested, always guessing the commonest would seem perfect.
+    log_prior = (sizes.clamp(min=1) / len(labels)).log() * (sizes[sizes > 0].median() > 1)
+    logits, order = folds.gathered(models, sample)
+    scale, weight = calibrate(logits, labels[order], log_prior, groups)
+    linear = linear.scaled(scale, weight * log_prior)
+
+    # Where labels are few or hard, each matters, and the fit on all of them is surer than those of the folds.
+    own, held_out = linear(folds.features[order]), scale * logits + weight * log_prior
+    lost = (own.argmax(1) == labels[order]).float().mean() - (held_out.argmax(1) == labels[order]).float().mean()
+    models = {fold: model.scaled(scale, weight * log_prior) for fold, model in models.items()}
+    return linear.scaled(1 + OPTIMISM * float(lost.clamp(0, MOST_OPTIMISM))), models
+
+
+def _strangeness(projection: Projection, folds: Folds, sample: Tensor) -> tuple[Strangeness | None, float]:
+    """Also the share of the held-out images that it marks."""
+    if len(sample) < FEWEST_FOR_STRANGENESS:
+        return None, 0.0
+
+    def without(fold: int) -> Likeness:
+        return Likeness(projection, folds.features[folds.of != fold], folds.labels[folds.of != fold], folds.classes)
+
+    cosines, order = folds.gathered({fold: without(fold) for fold in folds.usable}, sample)
+    whole = Likeness(projection, folds.features, folds.labels, folds.classes)
+    strangeness = Strangeness.fitted(whole, cosines, folds.labels[order])
+    return strangeness, float((strangeness.of_cosines(cosines) > UNFAMILIAR).float().mean())
 
 
 def _from_the_graph(
@@ -157,47 +180,3 @@ def _from_the_graph(
         guesses = fit_closed_form(features, labels, classes)(images[len(features) :]).argmax(1)
         trust = trust_in(graph, projection(features), labels, guesses)
     return Projection(centre, projection.weights), Spreading(graph, images, centre, trust) if trust else None
-
-
-class _Folds:
-    """Cross-validation over groups. A dictionary of models has one for each fold, fitted without it."""
-
-    def __init__(self, features: Tensor, labels: Tensor, classes: int, groups: Tensor) -> None:
-        self.features, self.labels, self.classes = features, labels, classes
-        sizes = labels.bincount()
-        count = int(sizes[sizes > 0].median().clamp(2, FOLDS))  # More would leave some classes short in each fold.
-        self.of = torch.from_numpy(deal(groups.numpy(), count, labels.numpy()))
-        self.usable = [fold for fold in self.of.unique().tolist() if len(labels[self.of != fold].unique()) > 1]
-
-    def best_of(self, fits: list[Fit]) -> tuple[Fit, dict[int, Linear]]:
-        """The first, unless McNemar's test finds another better."""
-
-        def fitted(fit: Fit, folds: list[int]) -> dict[int, Linear]:
-            return {fold: fit((self.of != fold).nonzero()[:, 0]) for fold in folds}
-
-        tried = self.usable[: FOLDS if len(self.labels) < LABELS_FOR_ONE_FOLD else 1]
-        best, models = fits[0], fitted(fits[0], tried)
-        usual, most = (self.guesses(models) == self.labels).int(), 0
-        for fit in fits[1:]:
-            theirs = fitted(fit, tried)
-            changes = (self.guesses(theirs) == self.labels).int() - usual
-            if changes.sum() > max(2 * math.sqrt(changes.abs().sum()), most):
-                best, models, most = fit, theirs, int(changes.sum())
-        return best, models | fitted(best, self.usable[len(tried) :])
-
-    def guesses(self, models: dict[int, Linear]) -> Tensor:
-        return self.each(models, lambda model, part: model(self.features[part]).argmax(1), -1)
-
-    def each(self, models: dict[int, Linear], measure: Callable[[Linear, Tensor], Tensor], otherwise: float) -> Tensor:
-        """A value for every image, from its fold's model and some of the rows at a time."""
-        values = torch.full((len(self.labels),), otherwise)
-        for fold, model in models.items():
-            for part in in_parts((self.of == fold).nonzero()[:, 0], self.classes):
-                values[part] = measure(model, part)
-        return values
-
-    def gathered(self, models: Mapping[int, nn.Module], rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The held-out outputs for a few rows, and the rows in the order of those."""
-        parts = {fold: rows[self.of[rows] == fold] for fold in models}
-        outputs = [model(self.features[parts[fold]]) for fold, model in models.items()]
-        return torch.cat(outputs), torch.cat(list(parts.values()))

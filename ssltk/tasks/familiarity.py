@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ssltk.tasks.graph import Projection
 
 AT_THE_EDGE, STEEPNESS, LEAST_DEVIATION = 0.1, 1.5, 0.03
-TOWARDS_OTHER_CLASSES, MOST_DEVIATIONS, DEVIATIONS_OF_ANOTHER_KIND = 0.2, 1.5, 3.0
+TOWARDS_OTHER_CLASSES, MOST_DEVIATIONS, DEVIATIONS_OF_ANOTHER_KIND = 0.12, 1.5, 3.0
 
 
 class Likeness(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ssltk.tasks.logistic import fit_logistic
 
 RIDGE, LOGISTIC_PENALTY = 0.5, 0.01
-VALUES_AT_ONCE = 2**22
+VALUES_AT_ONCE, ROWS_AT_ONCE = 2**22, 4096
 IMPOSSIBLE = -1e4
 """The logit of a class that a fold does not have."""
 
@@ -42,7 +42,7 @@ def centred(features: Tensor, centre: Tensor) -> Tensor:
 
 def in_parts(rows: Tensor, classes: int) -> tuple[Tensor, ...]:
     """Few enough at a time that their logits take little memory."""
-    return rows.split(max(VALUES_AT_ONCE // classes, 1))
+    return rows.split(min(max(VALUES_AT_ONCE // classes, 1), ROWS_AT_ONCE))
 
 
 def fit_closed_form(

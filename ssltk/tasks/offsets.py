@@ -23,8 +23,8 @@ from ssltk.inference.groups import deal
 from ssltk.tasks.linear import fit_closed_form, in_parts
 from ssltk.tasks.spreading import ramp
 
-SAME_SHARES = (0.5, 0.3)
-"""Of the distance between two mixes of guessed classes, from 0 to 1: where the mean counts not, and fully."""
+SAME_SHARES = (0.55, 0.35)
+"""Of the most that a guessed class exceeds its usual share, from 0 to 1: where the mean counts not, and fully."""
 SAME_SPREAD = (0.55, 0.85)
 """Of the variance that lies between the classes, as a share of what is usual. No offset can hide this."""
 MOST_DIRECTIONS = 100
@@ -60,8 +60,8 @@ def domain_offsets(
     for name, some in rows.items():
         if name not in known and len(some) >= fewest:
             mean, shares, between = describe(torch.tensor(some))
-            distance = (shares - usual_shares).abs().sum() / 2 / (1 - usual_shares.max()).clamp(min=1e-6)
-            weight = max(ramp(float(distance), *SAME_SHARES), ramp(between / usual_between, *SAME_SPREAD))
+            excess = ((shares - usual_shares) / (1 - usual_shares).clamp(min=1e-6)).max()
+            weight = max(ramp(float(excess), *SAME_SHARES), ramp(between / usual_between, *SAME_SPREAD))
             means[name] = (torch.tensor(means[name]) + weight * (mean - usual_mean)).tolist()
     return dict(sorted(means.items()))
 

@@ -10,7 +10,6 @@ from ssltk.tasks.graph import MOST_IMAGES, Graph, some_of
 
 MOST_CHOSEN = 2500
 MOST_CANDIDATES = 2 * MOST_CHOSEN
-POWER, DOUBT_POWER = 2, 1
 
 
 def choose(features: Tensor, rows: Tensor, doubts: Tensor, known: Tensor, count: int) -> list[int]:
@@ -24,11 +23,9 @@ def choose(features: Tensor, rows: Tensor, doubts: Tensor, known: Tensor, count:
     tightened = Graph(torch.cat([known, features[rows[some_of(len(rows), MOST_IMAGES - len(known))]]])).projection()
     rows = rows[some_of(len(rows), len(rows))]
     rows = rows[doubts[rows].argsort(descending=True, stable=True)[:MOST_CANDIDATES]]
-    units, weights = tightened(features[rows]), doubts[rows].clamp(min=1e-6) ** DOUBT_POWER
-    likeness = (units @ units.T).clamp_(min=0).pow_(POWER)
-    covered = (
-        nearest(tightened(known), units, 1)[0][:, 0].clamp(min=0) ** POWER if len(known) else torch.zeros(len(rows))
-    )
+    units, weights = tightened(features[rows]), doubts[rows].clamp(min=1e-6)
+    likeness = (units @ units.T).clamp_(min=0).square_()
+    covered = nearest(tightened(known), units, 1)[0][:, 0].clamp(min=0) ** 2 if len(known) else torch.zeros(len(rows))
 
     def gain(index: int) -> float:
         return float(weights[index] * ((likeness[index] - covered).clamp_(min=0) @ weights))

@@ -10,7 +10,7 @@ from ssltk.tasks.graph import Graph
 from ssltk.tasks.linear import IMPOSSIBLE, Linear, centred, fit_closed_form, tempered
 
 SHARPNESS, SHRINKAGE = 3.0, 0.2
-AMPLE_IMAGES, CLUSTERED, PRESENT, DOMINANT = (2, 30), (0.04, 0.15), (0.4, 0.7), (0.55, 0.35)
+AMPLE_IMAGES, CLUSTERED, PRESENT, DOMINANT = (2, 20), (0.04, 0.15), (0.4, 0.7), (0.55, 0.35)
 """For each test of `trust_in`: where the graph begins to count, and where it counts in full."""
 
 

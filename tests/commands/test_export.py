@@ -14,7 +14,6 @@ from torch import nn
 
 import ssltk
 from ssltk import UserError
-from ssltk.commands import int8
 from ssltk.data.bands import Bands
 from ssltk.data.records import Record
 from ssltk.inference.framing import Framing
@@ -83,23 +82,23 @@ class Tokens(nn.Module):
         return self.second(self.first(pixels.flatten(2).mT).relu())[:, ::9].flatten(1)[:, ::16]
 
 
-@pytest.mark.parametrize("kind", ["tokens", "convolutions"])
-def test_int8_is_smaller_and_is_refused_if_it_changes_the_answers(kind, monkeypatch, capsys):
-    convolutions = nn.Sequential(nn.Conv2d(3, 32, 2, 2), nn.ReLU(), nn.Conv2d(32, 256, 4))
-    module, truth = Tokens() if kind == "tokens" else convolutions, np.arange(30) % 3
-    options = {"labelled": (patterns(truth), truth), "int8": True, "overrides": {"views.size": 8}}
-    if kind == "convolutions":
-        monkeypatch.setattr(int8, "IN_FLOAT", (0,))
-        with pytest.raises(UserError, match=r"int8 changes .* of the answers"):
-            ssltk.export(module, "model.onnx", **options | {"labelled": coin_tosses(), "source": coin_tosses()[0] + 1})
-        assert not Path("model.onnx").exists()
-        return
-    session = onnxruntime.InferenceSession(ssltk.export(module, "model.onnx", **options))
+@pytest.mark.libraries
+def test_int8_keeps_the_answers_of_a_model_with_outliers(capsys):
+    truth, small = np.arange(30) % 3, {"views.size": 8}
+    file = ssltk.export(Tokens(), "model.onnx", (patterns(truth), truth), int8=True, overrides=small)
     assert "0.0% of the answers, on 30 images, with 0 of 2 layers in float32" in capsys.readouterr().out
-    assert b"MatMulInteger" in Path("model.onnx").read_bytes()
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1", "2"]
+    assert b"MatMulInteger" in file.read_bytes()
+    metadata = onnxruntime.InferenceSession(file).get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["classes"]) == ["0", "1", "2"]
     with pytest.raises(UserError, match="checked on your own images"):
-        ssltk.export(module, "other.onnx", int8=True)
+        ssltk.export(Tokens(), "other.onnx", int8=True)
+
+
+def test_int8_is_refused_if_it_changes_the_answers():
+    module = nn.Sequential(nn.Conv2d(3, 32, 2, 2), nn.ReLU(), nn.Conv2d(32, 64, 4))
+    with pytest.raises(UserError, match=r"int8 changes .* of the answers"):
+        ssltk.export(module, "model.onnx", coin_tosses(), int8=True, overrides={"views.size": 8})
+    assert not Path("model.onnx").exists()
 
 
 def coin_tosses():
