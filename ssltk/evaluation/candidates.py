@@ -1,27 +1,31 @@
 """The encoders that a run could hand back, trained or not and whitened or not, and the choice among them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ssltk.contracts.context import Context
 from ssltk.contracts.encoder import Encoder
-from ssltk.contracts.evaluator import Evaluator
+from ssltk.contracts.evaluator import Evaluator, Features, Scores
 from ssltk.encoders.adapter import TimmEncoder
 from ssltk.evaluation.measurement import Measurement
 from ssltk.evaluation.results import CONTROL, START, TRAINED
 from ssltk.evaluation.splits import Splits
 from ssltk.evaluation.verdict import has_lost_its_rank, is_constant
-from ssltk.evaluators.classifier import Classifier
 from ssltk.evaluators.knn import Knn
 from ssltk.evaluators.multilabel import Multilabel
 from ssltk.inference.features import FeatureTable
 from ssltk.inference.forward import Tap
+from ssltk.tasks.linear import fit_closed_form, in_parts
 from ssltk.tasks.whitening import fit_whitening
 
+METRICS = "top1", "across_domains", "map"
 MOST_LOST = 0.0025
 """Of any score, against the start."""
 
@@ -33,8 +37,12 @@ class Candidate:
     encoder: Encoder
     precision: str
     tables: Mapping[Tap, Sequence[FeatureTable]]
-    whitened: bool = False
-    """Whether `with_whitening` made it."""
+    origin: "tuple[Candidate, FeatureTable] | None" = None
+    """If `with_whitening` made it: of which other, and by which sample."""
+
+    @property
+    def whitened(self) -> bool:
+        return self.origin is not None
 
     @property
     def fitting(self) -> FeatureTable:
@@ -49,6 +57,14 @@ class Candidate:
         called = "the trained encoder" if self.kind == TRAINED else "the start"
         return f"{called} at {self.encoder.size} px{', whitened' * self.whitened}"
 
+    def fitting_without(self, rows: Tensor) -> FeatureTable:
+        """With a whitening that has not seen those images. It suits those that it was fitted on too well."""
+        if not self.origin:
+            return self.fitting
+        plain, sample = self.origin[0].fitting, self.origin[1]
+        sample = sample.take(np.flatnonzero(~np.isin(sample.pixel_digests, plain.pixel_digests[rows.numpy()])).tolist())
+        return replace(plain, vectors=F.linear(plain.vectors, *fit_whitening(sample.vectors, sample.domains)))
+
     def with_whitening(self, sample: FeatureTable) -> "Candidate | None":
         """Its features follow from these ones, so no image is read. None if it has no place for the layer."""
         weight, bias = fit_whitening(sample.vectors, sample.domains)
@@ -61,7 +77,19 @@ class Candidate:
             return replace(table, vectors=F.linear(table.vectors, weight, bias), augmented=copies)
 
         tables = {tap: [*map(mapped, sets)] if tap.layer == "features" else sets for tap, sets in self.tables.items()}
-        return Candidate(CONTROL if self.kind == START else self.kind, encoder, self.precision, tables, whitened=True)
+        return Candidate(CONTROL if self.kind == START else self.kind, encoder, self.precision, tables, (self, sample))
+
+
+class _ClosedForm(Evaluator):
+    """The fit that `predict` begins with. All of `predict`, for each candidate and fold, would outlast the training."""
+
+    needs = "labels"
+
+    def score(self, train: Features, val: Features) -> Scores:
+        classes = len(train.class_names)
+        linear = fit_closed_form(train.vectors.nan_to_num(0, 0, 0), train.labels, classes)
+        guesses = torch.cat([linear(part).argmax(1) for part in in_parts(val.vectors, classes)])
+        return {"top1": (guesses == val.labels).double().mean().item(), "domains": {}}
 
 
 class Contest:
@@ -75,7 +103,7 @@ class Contest:
         self.folds = splits.folds("label_sets" if several else "labels")
         self.images = sum(len(fold.val) for fold in self.folds)
         self.evaluators: dict[str, Evaluator] = (
-            {"multilabel": Multilabel(context)} if several else {"classifier": Classifier(), "knn": Knn(context)}
+            {"multilabel": Multilabel(context)} if several else {"linear": _ClosedForm(), "knn": Knn(context)}
         )
         self.scores: dict[Candidate, dict[str, float]] = {}
 
@@ -98,12 +126,14 @@ class Contest:
 
     def _scores_of(self, candidate: Candidate) -> dict[str, float]:
         if candidate not in self.scores:
-            sets, scores = [self.as_scored(candidate.fitting)], self.scores.setdefault(candidate, {})
-            for name, evaluator in self.evaluators.items():
-                found = Measurement(evaluator, self.splits, sets, self.folds).scores
-                scores |= {
-                    f"{name} {x}": found[x] for x in ("top1", "across_domains", "map") if found.get(x) is not None
-                }
+            sums: dict[str, float] = defaultdict(float)
+            for fold in self.folds:
+                sets = [self.as_scored(candidate.fitting_without(fold.val))]
+                for name, evaluator in self.evaluators.items():
+                    found = Measurement(evaluator, self.splits, sets, [fold]).scores
+                    for metric in (x for x in METRICS if found.get(x) is not None):
+                        sums[f"{name} {metric}"] += found[metric] * len(fold.val) / self.images
+            self.scores[candidate] = dict(sums)
         return self.scores[candidate]
 
 

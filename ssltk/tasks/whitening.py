@@ -7,7 +7,7 @@ from ssltk.encoders.whitening import Affine, half_whitening
 from ssltk.inference.domains import FEWEST_TO_TRUST, Domains, aligned, rows_by_domain
 from ssltk.tasks.graph import Graph, some_of
 
-MOST_IMAGES = 8192
+MOST_IMAGES, UNSMOOTHED = 8192, 0.4
 OFFSETS_SHARE, OFFSETS_GAIN = 1 / 16, 0.1
 """At most this share of the directions is taken for the domains' offsets, and they keep this much of their length."""
 
@@ -23,7 +23,8 @@ def fit_whitening(features: Tensor, domains: Domains) -> Affine:
     means = [features[own].mean(0) for own in rows_by_domain(names).values() if len(own) >= FEWEST_TO_TRUST]
     if len(means) < 2:
         return half_whitening(features)
-    weight = Graph(aligned(features, names)).projection().weights.T
+    graph = Graph(aligned(features, names))
+    weight = (graph.projection().weights + UNSMOOTHED * graph.whitening.weights).T
     offsets = torch.stack(means) @ weight.T
     count = min(len(means) - 1, max(int(OFFSETS_SHARE * len(weight)), 1))
     between = torch.linalg.svd(offsets - offsets.mean(0), full_matrices=False).Vh[:count]
