@@ -78,11 +78,17 @@ def exported(model: str, folders: list[Path]) -> str:
 
     masks, tiles = folders
     images, parts = sorted(masks.glob("val/images/*"))[:ONNX_IMAGES], sorted(tiles.glob("test/*/*"))
-    good, parts = sorted(tiles.glob("train/good/*"))[:20], parts[:: len(parts) // ONNX_IMAGES]
+    good, parts = sorted(tiles.glob("train/good/*"))[:ONNX_IMAGES], parts[:: len(parts) // ONNX_IMAGES]
+    drawn = [{"image": x, "mask": masks / f"train/masks/{x.stem}.png"} for x in sorted(masks.glob("train/images/*"))]
     with tempfile.TemporaryDirectory() as scratch:
-        file = ssltk.export(model, Path(scratch, "masks.onnx"), masks / "train", overrides=ONE)
-        found = ssltk.segment(model, masks / "train", images, overrides=ONE).masks
-        same = [np.mean(outputs(file, image)[0][0].numpy() == mask) for image, mask in zip(images, found, strict=True)]
+        few, same = Path(scratch, "few.csv"), []
+        few.write_text("path,mask\n" + "".join(f"{x['image'].absolute()},{x['mask'].absolute()}\n" for x in drawn[:3]))
+        file = ssltk.export(model, Path(scratch, "masks.onnx"), few, overrides=ONE)
+        found = ssltk.segment(model, few, images, overrides=ONE)
+        values = np.array([int(name) for name in found.iou])
+        for image, mask in zip(images, found.masks, strict=True):
+            stretched = torch.nn.functional.interpolate(outputs(file, image)[1], mask.shape, mode="bilinear")
+            same.append(np.mean(values[stretched[0].argmax(0)] == mask))
         file = ssltk.export(model, Path(scratch, "scores.onnx"), normal=good, overrides=ONE)
         scores = ssltk.anomalies(model, good, parts, overrides=ONE).scores
         gaps = [abs(float(outputs(file, part)[0]) / score - 1) for part, score in zip(parts, scores, strict=True)]

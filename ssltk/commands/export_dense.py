@@ -32,12 +32,16 @@ class DeployedSegmenter(nn.Module):
     def __init__(self, reader: PatchReader, segmenter: Segmenter, tile: Framing, values: Tensor) -> None:
         super().__init__()
         self.encoder, self.segmenter, self.patches = reader.model.encoder, segmenter, reader.of_layers
+        self.eight_bits = not reader.model.bands.ranges
         self.register_buffer("down", _stretching(tile.height, reader.frame[0]))
         self.register_buffer("across", _stretching(tile.width, reader.frame[1]).T.contiguous())
         self.register_buffer("values", values)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        framed = (self.down @ (pixels @ self.across).clamp(0, 1)).clamp(0, 1)
+        if self.eight_bits:  # Pillow and torch round after each axis, and the model notices a level.
+            framed = _levels(self.down @ _levels(255 * pixels @ self.across)) / 255
+        else:
+            framed = (self.down @ pixels @ self.across).clamp(0, 1)
         probabilities = self.segmenter(self.patches(self.encoder(framed)), pixels)
         return self.values[probabilities.argmax(1)], probabilities
 
@@ -98,6 +102,10 @@ def _for_normal(settings: Settings, good: Source, false_alarms: float) -> Deploy
 def _whole(framing: Framing) -> dict[str, object]:
     others = {name: value for name, value in framing.as_json().items() if name != "size"}
     return {"height": framing.height, "width": framing.width, **others}
+
+
+def _levels(values: Tensor) -> Tensor:
+    return values.round().clamp(0, 255)
 
 
 def _stretching(before: int, after: int) -> Tensor:
