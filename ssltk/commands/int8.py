@@ -1,4 +1,4 @@
-"""`export --int8`: a smaller and faster ONNX file, which is refused unless it gives the answers that float32 does."""
+"""`export --int8`: a smaller ONNX file, which is refused unless it gives the answers that float32 does."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
