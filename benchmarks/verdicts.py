@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import random
+import sys
 import tempfile
 from collections import Counter
 
@@ -74,6 +75,7 @@ def main() -> None:
         recipe, kind, verdict = idle_run(seed, arguments)
         ends = [f"{100 * end:+.1f}" for end in verdict["interval"]]
         rows.append([seed, recipe, kind, verdict["images"], verdict["groups"], *ends, verdict["outcome"]])
+        print(*rows[-1], file=sys.stderr)
     print(table(["seed", "recipe", "scored by", "images", "groups", "from", "to", "outcome"], rows))
     print(dict(Counter(row[-1] for row in rows)))
 
