@@ -150,7 +150,9 @@ def _masks_around(root: Path) -> tuple[str, list[str]]:
         top, *rest = root.relative_to(above).parts
         with suppress(OSError, UserError):  # What lies outside the source need not be readable.
             siblings = [entry.name for entry in os.scandir(above) if entry.is_dir()]
-            folders = ["/".join([x, *rest]) for x in sorted(siblings) if top in mask_paths.annotated_by(x, siblings)]
+            # Asking each about `top` alone first keeps the work linear in the number of folders.
+            likely = [name for name in sorted(siblings) if mask_paths.annotated_by(name, [top])]
+            folders = ["/".join([x, *rest]) for x in likely if top in mask_paths.annotated_by(x, siblings)]
             files = [path for folder in folders for path in _walk(above / folder, f"{folder}/", set())]
             if images := [path for path in files if suffix_of(path) in decoder.SUFFIXES]:
                 return "/".join([top, *rest, ""]), images
