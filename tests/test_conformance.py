@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,8 @@ from ssltk.testing import processes
 from ssltk.testing.trial import narrow_head
 
 REGISTRY = Registry()
-SHIPPED = [entry for entry in REGISTRY.entries if not entry.third_party]
+# encoders/test_transformers.py checks the encoder that needs that library.
+SHIPPED = [entry for entry in REGISTRY.entries if not entry.third_party and entry.name != "transformers"]
 OPTIONS = {"view_generator": {"size": 32}, "encoder": {"model": "test_resnet"}, "constraint": {"same_gradients": True}}
 
 
@@ -205,6 +208,17 @@ def test_a_faulty_component_is_told_what_to_change(check, cls, advice):
     random.seed(0)
     with pytest.raises(AssertionError, match=advice):
         check(cls)
+
+
+def test_a_process_that_traced_before_its_first_backward_pass_is_not_forked():
+    program = """
+import torch
+from ssltk.testing.processes import can_fork
+torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
+torch.ones(1, requires_grad=True).backward()
+print(can_fork() and torch.backends.cuda.is_built())  # A build without CUDA starts no threads.
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 
 
 def test_a_class_from_a_plugin_file_is_checked_where_processes_must_be_spawned(monkeypatch):

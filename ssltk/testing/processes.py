@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -24,8 +25,19 @@ PATIENCE_SECONDS = 120
 
 
 def can_fork() -> bool:
-    """Forking spares the imports, but it is not safe beside a GPU, or on macOS and Windows."""
-    return sys.platform == "linux" and not torch.cuda.is_available()
+    """Forking spares the imports, but it is not safe beside a GPU, or on macOS and Windows.
+
+    Nor is it beside autograd's threads, which start without a GPU if tracing came before the first backward pass.
+    """
+    if sys.platform != "linux" or torch.cuda.is_available():
+        return False
+    return not any(thread.startswith("pt_autograd") for thread in _thread_names())
+
+
+def _thread_names() -> Iterator[str]:
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # It has just ended.
+            yield file.read_text()
 
 
 def in_two_processes(function: Callable[[], Any]) -> list[Any]:
