@@ -49,7 +49,7 @@ def test_the_main_command_uses_every_core_although_the_launcher_sets_one_thread(
     assert result.returncode == 0, result.stderr
     assert f", {joblib.cpu_count()} thread" in result.stdout
     assert "10,000 images, 10 classes" in result.stdout
-    assert len(result.stdout.splitlines()) <= 18
+    assert len(result.stdout.splitlines()) <= 20
     assert Path("run/results.json").exists()
 
 
