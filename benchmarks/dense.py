@@ -23,8 +23,9 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import ssltk
 from measuring import run, table, use_cores
-from ssltk.commands import masked, normal, segment
-from ssltk.commands.onnx_file import runner
+from ssltk.commands import segment
+from ssltk.commands.dense import masked, normal
+from ssltk.commands.deployments.onnx_file import runner
 from ssltk.inference.groups import groups
 from ssltk.inference.patch_reader import PatchReader, table_of
 from ssltk.tasks.anomalies import fit_detector

@@ -16,7 +16,7 @@ from PIL import Image
 
 import ssltk
 from measuring import alternate, table
-from ssltk.commands.onnx_file import runner
+from ssltk.commands.deployments.onnx_file import runner
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import open_source
 from ssltk.data.unreadable import Skipped

@@ -21,8 +21,8 @@ from sklearn.semi_supervised import LabelSpreading
 
 from measuring import markdown, processor
 from ssltk.commands.embedder import Embedder, embedding
-from ssltk.commands.labelled import Pool
-from ssltk.commands.learning import learn
+from ssltk.commands.labels.fit import learn
+from ssltk.commands.labels.pool import Pool
 from ssltk.commands.select import worth_labelling
 from ssltk.commands.settings import Settings
 from ssltk.inference.features import FeatureTable

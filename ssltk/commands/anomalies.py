@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from ssltk import console
-from ssltk.commands.dense_model import skipping
-from ssltk.commands.normal import Learned, check_share, is_good, learn_normal, mvtec_split
+from ssltk.commands.dense.model import skipping
+from ssltk.commands.dense.normal import Learned, check_share, is_good, learn_normal, mvtec_split
 from ssltk.commands.outputs import Output
 from ssltk.commands.settings import Settings, same_place
 from ssltk.commands.spreadsheets import write_table

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from ssltk import console
-from ssltk.commands.deployment import Deployment
-from ssltk.commands.export_dense import for_dense
-from ssltk.commands.export_labels import for_labels
-from ssltk.commands.int8 import MOST_IMAGES, quantised
-from ssltk.commands.labelled import Labelled
-from ssltk.commands.learning import open_with_domains
-from ssltk.commands.onnx_file import check_installed, write_onnx
+from ssltk.commands.deployments.dense import for_dense
+from ssltk.commands.deployments.deployment import Deployment
+from ssltk.commands.deployments.int8 import MOST_IMAGES, quantised
+from ssltk.commands.deployments.labels import for_labels
+from ssltk.commands.deployments.onnx_file import check_installed, write_onnx
+from ssltk.commands.labels.fit import open_with_domains
+from ssltk.commands.labels.pool import Labelled
 from ssltk.commands.outputs import Output
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source

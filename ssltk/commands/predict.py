@@ -8,13 +8,13 @@ from typing import Any
 
 from ssltk import console
 from ssltk.commands.embedder import embedding
-from ssltk.commands.label_table import KINDS, LabelTable
-from ssltk.commands.labelled import Labelled, Pool
-from ssltk.commands.labelling_page import page_beside, write_page
-from ssltk.commands.learned import listed
-from ssltk.commands.learning import learn, open_with_domains, pool_of
+from ssltk.commands.labels.fit import learn, open_with_domains, pool_of
+from ssltk.commands.labels.learned import listed
+from ssltk.commands.labels.page import page_beside, write_page
+from ssltk.commands.labels.pool import Labelled, Pool
+from ssltk.commands.labels.prediction import Prediction
+from ssltk.commands.labels.table import KINDS, LabelTable
 from ssltk.commands.outputs import Output
-from ssltk.commands.prediction import Prediction
 from ssltk.commands.select import guesses_for, worth_labelling
 from ssltk.commands.settings import Settings
 from ssltk.commands.spreadsheets import write_table

@@ -13,8 +13,8 @@ import numpy as np
 
 from ssltk import console
 from ssltk.commands.contact_sheet import is_among_images
-from ssltk.commands.dense_model import skipping
-from ssltk.commands.masked import Learned, learn_masks
+from ssltk.commands.dense.masked import Learned, learn_masks
+from ssltk.commands.dense.model import skipping
 from ssltk.commands.outputs import Output
 from ssltk.commands.settings import Settings
 from ssltk.data import decoder

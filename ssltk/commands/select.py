@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ssltk import console, files
 from ssltk.commands.embedder import Embedder, embedding
-from ssltk.commands.label_table import KINDS, Cells, LabelTable
-from ssltk.commands.labelled import Labelled, Pool
-from ssltk.commands.labelling_page import page_beside, write_page
-from ssltk.commands.learning import learn, open_with_domains, pool_of
-from ssltk.commands.prediction import Prediction
+from ssltk.commands.labels.fit import learn, open_with_domains, pool_of
+from ssltk.commands.labels.page import page_beside, write_page
+from ssltk.commands.labels.pool import Labelled, Pool
+from ssltk.commands.labels.prediction import Prediction
+from ssltk.commands.labels.table import KINDS, Cells, LabelTable
 from ssltk.commands.settings import Settings
 from ssltk.errors import UserError
 from ssltk.inference.card import ModelName

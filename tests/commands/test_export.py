@@ -47,7 +47,7 @@ def test_a_model_that_onnx_cannot_hold_is_refused_in_one_message(pixels, monkeyp
     with pytest.raises(UserError, match=r"ONNX cannot hold this model \(its code branches on the values.*distill"):
         ssltk.export(pixels, "model.onnx")
     assert capfd.readouterr() == ("", "")
-    monkeypatch.setattr(sys.modules["ssltk.commands.onnx_file"], "MOST_BYTES", 100)
+    monkeypatch.setattr(sys.modules["ssltk.commands.deployments.onnx_file"], "MOST_BYTES", 100)
     with pytest.raises(UserError, match="an ONNX file holds 2"):
         ssltk.export(pixels, "model.onnx")
     assert not any(Path().iterdir())

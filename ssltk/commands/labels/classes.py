@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ssltk import console
-from ssltk.commands.labelled import Pool
-from ssltk.commands.learned import Answers, Learned, listed
-from ssltk.commands.prediction import Doubt
+from ssltk.commands.labels.learned import Answers, Learned, listed
+from ssltk.commands.labels.pool import Pool
+from ssltk.commands.labels.prediction import Doubt
 from ssltk.tasks.classifier import UNFAMILIAR, fit_calibrated, hedged
 from ssltk.tasks.linear import in_parts
 from ssltk.tasks.promise import Promise, promise

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssltk import console
-from ssltk.commands.deployment import Deployment
-from ssltk.commands.masked import learn_masks
-from ssltk.commands.normal import check_share, learn_normal, mvtec_split
+from ssltk.commands.dense.masked import learn_masks
+from ssltk.commands.dense.normal import check_share, learn_normal, mvtec_split
+from ssltk.commands.deployments.deployment import Deployment
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source
 from ssltk.errors import UserError

@@ -8,11 +8,11 @@ import torch
 
 from ssltk import console
 from ssltk.commands.embedder import Embedder
-from ssltk.commands.labelled import Labelled, Pool, joined
-from ssltk.commands.learned import Learned, listed
-from ssltk.commands.learned_classes import LearnedClasses
-from ssltk.commands.learned_tags import LearnedTags
-from ssltk.commands.learned_values import LearnedValues
+from ssltk.commands.labels.classes import LearnedClasses
+from ssltk.commands.labels.learned import Learned, listed
+from ssltk.commands.labels.pool import Labelled, Pool, joined
+from ssltk.commands.labels.tags import LearnedTags
+from ssltk.commands.labels.values import LearnedValues
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source
 from ssltk.errors import UserError

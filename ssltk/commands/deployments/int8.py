@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssltk import console
-from ssltk.commands.deployment import Deployment
-from ssltk.commands.onnx_file import runner, silenced
+from ssltk.commands.deployments.deployment import Deployment
+from ssltk.commands.deployments.onnx_file import runner, silenced
 from ssltk.contracts.batch import to_floats
 from ssltk.errors import UserError
 

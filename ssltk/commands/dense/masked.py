@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ssltk import console
-from ssltk.commands.dense_model import dense_model, skipping
+from ssltk.commands.dense.model import dense_model, skipping
 from ssltk.commands.settings import Settings
 from ssltk.data.masks import IGNORE, Legend
 from ssltk.data.sources import Source

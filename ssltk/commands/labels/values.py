@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ssltk import console
-from ssltk.commands.labelled import Pool
-from ssltk.commands.learned import Answers, Learned
+from ssltk.commands.labels.learned import Answers, Learned
+from ssltk.commands.labels.pool import Pool
 from ssltk.tasks.regressor import COVERAGE, fit_regressor
 
 

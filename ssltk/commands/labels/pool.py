@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ssltk import console
 from ssltk.commands.embedder import Embedder, check_finite
-from ssltk.commands.label_table import Kind, LabelTable
+from ssltk.commands.labels.table import Kind, LabelTable
 from ssltk.commands.settings import Settings
 from ssltk.data.records import Record, in_order
 from ssltk.data.sources import Source

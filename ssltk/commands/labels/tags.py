@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ssltk import console
-from ssltk.commands.labelled import Pool
-from ssltk.commands.learned import Answers, Learned, listed
+from ssltk.commands.labels.learned import Answers, Learned, listed
+from ssltk.commands.labels.pool import Pool
 from ssltk.data.records import in_order
 from ssltk.tasks.promise import interval_of
 from ssltk.tasks.tagger import fit_tagger

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ssltk import console
-from ssltk.commands.label_table import LabelTable, checksum_of
+from ssltk.commands.labels.prediction import Prediction
+from ssltk.commands.labels.table import LabelTable, checksum_of
 from ssltk.commands.outputs import Output
-from ssltk.commands.prediction import Prediction
 from ssltk.commands.spreadsheets import as_text
 from ssltk.data.bands import Bands
 from ssltk.data.records import in_order

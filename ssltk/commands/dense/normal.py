@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ssltk import console
-from ssltk.commands.dense_model import dense_model, skipping
+from ssltk.commands.dense.model import dense_model, skipping
 from ssltk.commands.settings import Settings
 from ssltk.data import decoder
 from ssltk.data.records import Record

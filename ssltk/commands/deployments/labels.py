@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssltk import console
-from ssltk.commands.deployment import Deployment
+from ssltk.commands.deployments.deployment import Deployment
+from ssltk.commands.deployments.onnx_file import check_size
 from ssltk.commands.embedder import embedding
-from ssltk.commands.labelled import Labelled
-from ssltk.commands.learning import learn, pool_of
-from ssltk.commands.onnx_file import check_size
+from ssltk.commands.labels.fit import learn, pool_of
+from ssltk.commands.labels.pool import Labelled
 from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source
 from ssltk.errors import OptionError, UserError, unknown

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ssltk import console
-from ssltk.commands.labelled import Pool
-from ssltk.commands.prediction import Prediction
+from ssltk.commands.labels.pool import Pool
+from ssltk.commands.labels.prediction import Prediction
 from ssltk.errors import UserError
 from ssltk.inference.groups import FEWEST_GROUPS, deal, groups
 from ssltk.inference.neighbours import among

@@ -1,0 +1,1 @@
+"""What `segment`, `anomalies` and `export` share: learning from masks, or from good images."""
