@@ -18,6 +18,7 @@ from ssltk.evaluators.domain_probe import DomainProbe
 from ssltk.evaluators.knn import Knn
 from ssltk.evaluators.segmentation import Segmentation
 from ssltk.inference.forward import Tap
+from ssltk.inference.groups import FEWEST_GROUPS
 from ssltk.recipe.options import validate
 from ssltk.recipe.resolved import Choice, ScoringRecipe
 from ssltk.recipe.settings import Readout
@@ -114,6 +115,8 @@ def _why_skipped(splits: Splits, needs: str | None) -> str:
     usable = splits.kept & splits.having(needs)
     if usable.any() and splits.trained[usable].all():
         return f"an encoder here trained on the labels of all {int(usable.sum()):,} images"
+    if (count := len(set(splits.groups[usable.numpy()].tolist()))) < FEWEST_GROUPS <= usable.sum():
+        return f"the images are in too few groups to divide, {count}, by data.columns.group and their near-duplicates"
     return f"it needs {NEEDED[needs]}"
 
 

@@ -294,3 +294,21 @@ def test_a_list_of_flags_marks_the_classes():
 def test_a_table_of_urls_is_refused_without_showing_them():
     with pytest.raises(UserError, match=r"^t\.csv, line 2: the image is at a URL\. [^@]*$"):
         read("path,label\nhttps://me:secret@example.invalid/z.png,x")
+
+
+@pytest.mark.parametrize(
+    ("labels", "groups", "are_groups"),
+    [("aabb", "pqrr", True), ("aabb", "pqpq", False), ("abcc", "pqrr", False)],
+    ids=["patients", "a study's two arms", "families of classes"],
+)
+def test_a_column_called_group_is_taken_unasked_only_if_it_could_divide_the_set(labels, groups, are_groups):
+    touch(*(f"{row}.png" for row in range(4)))
+    text = "path,label,group\n" + "".join(f"{row}.png,{labels[row]},{groups[row]}\n" for row in range(4))
+    unasked, named, without = (
+        opened(text),
+        opened(text, columns={"group": "group"}),
+        opened(text, columns={"group": ""}),
+    )
+    assert all(bool(record.group) == are_groups for record in unasked.records())
+    assert all(record.group for record in named.records())
+    assert unasked.fingerprint() == without.fingerprint()  # A run that began before groups were read goes on.

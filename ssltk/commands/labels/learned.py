@@ -36,7 +36,8 @@ class Learned(ABC):
         self.groups = torch.from_numpy(groups(pool.labelled, notes=notes))
         self.unseen = torch.from_numpy(~among(trained_labels, pool.labelled))
         if (count := len(self.groups.unique())) < len(self.groups):
-            notes.append(f"the {len(self.groups):,} labels are in {count:,} groups, each of which is held out whole")
+            found = "one group" if count == 1 else f"{count:,} groups"
+            notes.append(f"the {len(self.groups):,} labels are in {found}, and a group is only ever held out whole")
         if self.unseen.any() and (seen := int((~self.unseen).sum())):
             notes.append(f"the encoder trained on {seen:,} of the labels, so only the others are held out")
         for note in notes:

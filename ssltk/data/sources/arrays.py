@@ -53,7 +53,7 @@ class Rows:
 
     def identity(self) -> Iterator[object]:
         yield self.shape, self.dtype.str
-        cells = without_masks(self.cells)
+        cells = columns.for_training(self.cells)
         yield from (cells_at(cells, index) for index in range(self.shape[0]))
 
 
@@ -115,16 +115,13 @@ def one_for_each(name: str, role: str, values: Any, count: int) -> np.ndarray:
     return np.where(array.any(1), array.argmax(1).astype(object), np.array(None))
 
 
-def without_masks(cells: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {role: values for role, values in cells.items() if role != "mask"}
-
-
 def cells_at(cells: Mapping[str, np.ndarray], index: int) -> dict[str, Any]:
     found = {}
-    if "mask" in cells:
-        mask = cells["mask"][index]
-        found["mask"] = bands_last(np.asarray(mask)) if isinstance(mask, np.ndarray) else mask
-    for role, values in without_masks(cells).items():
+    for role, values in cells.items():
+        if role == "mask":
+            mask = values[index]
+            found[role] = bands_last(np.asarray(mask)) if isinstance(mask, np.ndarray) else mask
+            continue
         value = np.flatnonzero(values[index]).tolist() if values.ndim == 2 else values.item(index)
         found[role] = value.decode(errors="replace") if isinstance(value, bytes) else value
     return found

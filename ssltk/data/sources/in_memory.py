@@ -31,7 +31,7 @@ class Dataset(Indexed):
 
     def identity(self) -> Iterator[object]:
         length = self.length or 0
-        yield length, self.domain, [values.tolist() for values in arrays.without_masks(self.items.cells).values()]
+        yield length, self.domain, [values.tolist() for values in columns.for_training(self.items.cells).values()]
         yield from _identities(map(self.entry, range(0, length, length // _IDENTIFYING_IMAGES + 1)))
 
 
@@ -179,7 +179,4 @@ def _first_of(values: Any) -> Any:
 
 
 def _identities(records: Iterable[Record]) -> Iterator[object]:
-    for record in records:
-        yield record.digest(), record.classes, record.domain
-        if record.group or record.value is not None:
-            yield record.group, record.value
+    return ((record.digest(), record.classes, record.domain) for record in records)

@@ -82,5 +82,3 @@ class Files(Indexed):
         for record in self.listed:
             size = record.content.stat().st_size if isinstance(record.content, Path) and record.content.is_file() else 0
             yield record.key, record.label, record.labels, self.domain or record.domain, size
-            if record.group or record.value is not None:
-                yield record.group, record.value

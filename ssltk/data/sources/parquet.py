@@ -36,7 +36,7 @@ class Parquet(Part):
         return self._records({role: name for role, name in self.roles.items() if role != "path"})
 
     def identity(self) -> Iterator[object]:
-        roles = sorted(item for item in self.roles.items() if item[0] != "mask")
+        roles = sorted(columns.for_training(self.roles).items())
         yield remote.name_of(self.location), self.size, self.domain, roles, self.split_names
 
     def _records(self, roles: dict[str, str]) -> Records:

@@ -38,6 +38,11 @@ def folded(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def for_training(by_role: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the roles that only tasks and scores read, which are no part of a training set's identity."""
+    return {role: cells for role, cells in by_role.items() if role not in ("group", "value", "mask")}
+
+
 def candidates(role: str, header: Sequence[str]) -> list[int]:
     names = [folded(name) for name in header]
     return [names.index(name) for name in USUAL_NAMES[role] if name in names]

@@ -36,6 +36,8 @@ def assign(
     table = _without_stray_rows(table, found["path"], is_image)
     if "value" in found and "value" not in named and not _is_numeric(table, found["value"]):
         del found["value"]
+    if "group" in found and "group" not in named and not _could_be_groups(table, found):
+        del found["group"]
     if options.layout != "flat" and "label" not in named:
         columns.refuse_rivals(table.name, table.header, found, alike=partial(_say_the_same, table))
     if not found.keys() & {"label", "labels", "value"} and "label" not in options.columns:
@@ -43,6 +45,13 @@ def assign(
         if not classes and not found.keys() & {"domain", "mask"}:
             _take_the_only_label(table, found, options)
     return table, found, classes
+
+
+def _could_be_groups(table: Table, found: dict[str, int]) -> bool:
+    """A column of that name may also hold a study's two arms, or the families of the classes."""
+    group, label = found["group"], found.get("label")
+    divides_a_class = label is None or _distinct(table, label, group) > _distinct(table, label)
+    return _distinct(table, group) > 2 and divides_a_class
 
 
 def _named_columns(table: Table, options: Options) -> dict[str, str | int]:
@@ -192,9 +201,8 @@ def _distinct(table: Table, *positions: int) -> int:
 
 def _say_the_same(table: Table, first: int, second: int) -> bool:
     """As a class's name and its number do. A column with one value throughout says nothing."""
-    return _distinct(table, second) == 1 or _distinct(table, first) == _distinct(table, second) == _distinct(
-        table, first, second
-    )
+    count = _distinct(table, second)
+    return count == 1 or count == _distinct(table, first) == _distinct(table, first, second)
 
 
 def is_marked(cell: object) -> bool:
