@@ -11,12 +11,14 @@ FEWEST, MEMBERS, OUTSIDERS = 6, 3, 5
 def isolation(features: Tensor, pairs: Tensor, device: torch.device | None = None) -> Tensor:
     """For each of `pairs` [pairs, 2], the mean step in its chain over the distance from there to the nearest outsiders.
 
-    `features` are unit vectors. A chain of only a few images gets infinity.
+    `features` are unit vectors. A chain of only a few images gets infinity. So does one of most of them, which is the
+    collection itself, and is far only from its own stragglers.
     """
     firsts, chains, sizes = torch.from_numpy(connected(len(features), pairs.numpy())).unique(True, True, True)
-    ratios, long = torch.full([len(sizes)], torch.inf), (sizes >= FEWEST).nonzero()[:, 0]
+    ratios = torch.full([len(sizes)], torch.inf)
+    long = ((sizes >= FEWEST) & (2 * sizes <= len(features))).nonzero()[:, 0]
     owners = chains[pairs[:, 0]]
-    if len(long) and len(sizes) > 1:
+    if len(long):
         places = (sizes.cumsum(0) - sizes)[long, None] + sizes[long, None] * torch.arange(MEMBERS) // MEMBERS
         members = chains.argsort(stable=True)[places].flatten()
         cosines, found = nearest(features[firsts], features[members], min(OUTSIDERS + 1, len(sizes)), device)

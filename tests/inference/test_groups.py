@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from ssltk.data.records import Record
+from ssltk.inference.bursts import isolation
 from ssltk.inference.card import Card
 from ssltk.inference.features import FeatureTable, features_of
 from ssltk.inference.groups import deal, groups
@@ -88,3 +89,11 @@ def test_the_frames_of_a_video_are_one_group_though_no_two_stand_out():
     vectors = torch.randn(64, 64)
     vectors[:24] = 0.25 * vectors[:24] + torch.randn(64)
     assert groups(replace(table_of(images), vectors=vectors)).tolist() == [0] * 24 + list(range(24, 64))
+
+
+@pytest.mark.parametrize(("members", "is_burst"), [(20, True), (50, False)])
+def test_a_chain_of_most_of_the_images_is_no_burst(members, is_burst):
+    vectors = torch.randn(60, 32)
+    vectors[:members] = 0.1 * vectors[:members] + torch.randn(32)
+    steps = torch.stack([torch.arange(members - 1), torch.arange(1, members)], dim=1)
+    assert bool(isolation(torch.nn.functional.normalize(vectors), steps).max() < 0.1) == is_burst
