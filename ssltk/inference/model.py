@@ -20,7 +20,8 @@ from ssltk.hardware.devices import to_channels_last
 from ssltk.hardware.precision import DTYPES, autocast, without_tf32
 from ssltk.inference.framing import Framed, Framing
 
-PIXELS_AT_ONCE, TIMES_ON_A_GPU, MOST_AT_ONCE = 8 * 224**2, 32, 2048
+PIXELS_A_THREAD, PIXELS_ON_A_GPU, MOST_AT_ONCE = 2 * 224**2, 256 * 224**2, 2048
+"""On a CPU a larger batch outgrows the memory that the allocator keeps, and pays to fault it in each time."""
 MOST_ROUNDING = 0.1
 """Of the distance between two images' features. A precision that rounds by more is not used."""
 
@@ -41,7 +42,7 @@ class Model:
         to_channels_last(encoder)
         self.channels: int = getattr(encoder, "channels", bands.count)
         self._wanted = precision
-        at_once = PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else TIMES_ON_A_GPU)
+        at_once = PIXELS_A_THREAD * torch.get_num_threads() if self.device.type == "cpu" else PIXELS_ON_A_GPU
         self.batch_size = min(max(at_once // (self.framing.height * self.framing.width), 1), MOST_AT_ONCE)
         """It is halved whenever the device's memory runs out."""
 

@@ -25,7 +25,8 @@ def finish(run: Run) -> dict[str, Any]:
 
             examples, scatters = samples.illustrations(run.trainer, run.sample)
             write_report(folder, results, pictures, metrics, examples, scatters, run.skipped, summary.meanings(run))
-        folder.record(scored=provenance.scored_sets(run.recipe, run.scorer.sets))
+        scored = run.recipe, run.scorer.sets
+        folder.record(scored=provenance.scored_sets(*scored), groups_and_masks=provenance.groups_and_masks(*scored))
         files.write_json(folder.results, results)
     except BaseException:
         console.say("note", f"the training is saved in {folder}, and the same command carries on from its end")

@@ -1,13 +1,16 @@
 """Record in the folder what made a run, and notice when a finished run's images are no longer the same."""
 
+import hashlib
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ssltk import console, files
 from ssltk.data.preloader import content_fingerprint
 from ssltk.data.sources import Source
 from ssltk.errors import UserError
+from ssltk.evaluation.dense import has_masks
 from ssltk.evaluation.sets import open_sets
 from ssltk.recipe.migrations import retired_in
 from ssltk.recipe.resolved import Recipe
@@ -49,12 +52,27 @@ def scored_sets(recipe: Recipe, sets: Iterable[Source | None]) -> dict[str, str]
     }
 
 
+def groups_and_masks(recipe: Recipe, sets: Iterable[Source | None]) -> str:
+    """A digest of what scores depend on and training does not. Groups count by their order, not by name."""
+    digest, numbers = hashlib.sha256(), dict[str | None, int]()
+    for source in sets:
+        if source and (has_masks([source]) or any(record.group for record in source.first)):
+            for record in source.sample(recipe.evaluation.max_images):
+                mask = record.mask is not None and replace(record, content=record.mask).digest()
+                digest.update(ascii((numbers.setdefault(record.group, len(numbers)), mask)).encode())
+    return digest.hexdigest()
+
+
 def check_unchanged(folder: RunFolder, recipe: Recipe, source: Source) -> None:
     provenance = folder.read_provenance()
     if "scored" not in provenance or was_read_otherwise(folder):
         return
+    sets = open_sets(recipe, source)
     before = {"data.train": provenance["data"], **provenance["scored"]}
-    now = {"data.train": fingerprint(source, provenance["cached"]), **scored_sets(recipe, open_sets(recipe, source))}
+    now = {"data.train": fingerprint(source, provenance["cached"]), **scored_sets(recipe, sets)}
+    if "groups_and_masks" in provenance:
+        before["a group or a mask"] = provenance["groups_and_masks"]
+        now["a group or a mask"] = groups_and_masks(recipe, sets)
     for key in before | now:
         if before.get(key) != now.get(key):
             raise UserError(

@@ -13,6 +13,7 @@ import pytest
 import timm
 import torch
 from collection import TINY, encoded, metrics_of, photo, same_weights, write_tar
+from marked import fit_briefly, write_scenes
 
 import ssltk
 from ssltk import UserError
@@ -110,6 +111,30 @@ def test_a_finished_run_does_not_pass_its_scores_off_for_other_images(train, ima
     file = Path(f"data/{split}/day/down/0.png")
     file.write_bytes(file.read_bytes()[:-1] + b"\1")
     with pytest.raises(UserError, match=rf"data\.{split} has changed"):
+        train(*options)
+
+
+def test_a_finished_run_does_not_pass_its_scores_off_for_other_groups(train, images):
+    def write(group_of):
+        files = sorted((images / "train").rglob("*.png"))
+        rows = (f"{file},{file.parent.name},{group_of(row)}\n" for row, file in enumerate(files))
+        Path("set.csv").write_text("path,label,patient\n" + "".join(rows))
+
+    options = ["data.train=set.csv", "data.val=false", "data.columns.group=patient"]
+    write(lambda row: row // 2)
+    first = train(*options)
+    assert train(*options) == first
+    write(lambda row: row // 4)
+    with pytest.raises(UserError, match="a group or a mask has changed"):
+        train(*options)
+
+
+def test_a_finished_run_does_not_pass_its_scores_off_for_other_masks(train, monkeypatch):
+    fit_briefly(monkeypatch)
+    options = [f"data.train={write_scenes('drawn', range(8))}", "data.val=false"]
+    train(*options)
+    shutil.copy("drawn/masks/0.png", "drawn/masks/1.png")
+    with pytest.raises(UserError, match="a group or a mask has changed"):
         train(*options)
 
 
