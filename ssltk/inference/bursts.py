@@ -6,13 +6,24 @@ from torch import Tensor
 from ssltk.inference.neighbours import connected, nearest
 
 FEWEST, MEMBERS, OUTSIDERS = 6, 3, 5
+MOST_FRAYED, WIDEST = 0.1, 1.25
+
+
+def is_frayed(pairs: Tensor, others: Tensor, alike: Tensor) -> Tensor:
+    """For each image, whether the chain that `pairs` put it in fades into images that are nearly as alike.
+
+    A burst has an edge, and plain images of one kind have none. `alike` marks such among each one's `others`.
+    """
+    chains = torch.from_numpy(connected(len(others), pairs.numpy()))
+    loose_ends = (alike & (chains[others] != chains[:, None])).sum(1)
+    return (chains.bincount(loose_ends.float()) > MOST_FRAYED * chains.bincount(alike.sum(1).float()))[chains]
 
 
 def isolation(features: Tensor, pairs: Tensor, device: torch.device | None = None) -> Tensor:
     """For each of `pairs` [pairs, 2], the mean step in its chain over the distance from there to the nearest outsiders.
 
     `features` are unit vectors. A chain of only a few images gets infinity. So does one of most of them, which is the
-    collection itself, and is far only from its own stragglers.
+    collection itself. And so does one that is wider than its distance from the outsiders: that is a kind of thing.
     """
     firsts, chains, sizes = torch.from_numpy(connected(len(features), pairs.numpy())).unique(True, True, True)
     ratios = torch.full([len(sizes)], torch.inf)
@@ -25,5 +36,7 @@ def isolation(features: Tensor, pairs: Tensor, device: torch.device | None = Non
         outside = (1 - cosines).masked_fill(found == chains[members, None], torch.nan).nanmean(1)
         steps = torch.cat([1 - features[some].prod(1).sum(1) for some in pairs.split(4096)])
         inside = owners.bincount(steps, len(sizes)) / owners.bincount(minlength=len(sizes))
-        ratios[long] = inside[long] / outside.view(-1, MEMBERS).mean(1).clamp(min=1e-5)
+        centres = torch.zeros(len(sizes), features.shape[1]).index_add_(0, chains, features)[long] / sizes[long, None]
+        widths, gaps = 1 - centres.square().sum(1), outside.view(-1, MEMBERS).mean(1).clamp(min=1e-5)
+        ratios[long] = (inside[long] / gaps).where(widths < WIDEST * gaps, torch.inf)
     return ratios[owners]

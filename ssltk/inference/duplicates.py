@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssltk.encoders.whitening import half_whitening
-from ssltk.inference.bursts import isolation
+from ssltk.inference.bursts import is_frayed, isolation
 from ssltk.inference.features import FeatureTable
 from ssltk.inference.framing import THUMBNAIL
 from ssltk.inference.neighbours import nearest_others, originals
@@ -23,6 +23,8 @@ from ssltk.inference.registration import detail, refined, searched
 DIRECTIONS, ROWS_TO_FIT, ROWS_AT_ONCE = 128, 4096, 4096
 NEIGHBOURS, FEATURES_POWER, LEAST_BY_FEATURES = 20, 0.6, 0.1
 DIRECTIONS_TO_TRUST, WORTH_REFINING, LEAST_GAIN = 20, 0.7, 0.6
+CUT, SURE_CUT = 0.3, 0.18
+"""Of a pair's ratio. Splits take the wider: grouping too much only makes a score a little low."""
 BURST_WEIGHT = 0.6
 LONGEST_STEP, LEAST_SCALE, LEAST_DISTANCE = 0.45, 0.15, 0.02
 """As shares of the distance between strangers. Thin lines match within the last, whatever they are part of."""
@@ -39,8 +41,8 @@ class Links(NamedTuple):
         return Links(*(column[mask] for column in self))
 
 
-def near_duplicates(*by_model: Sequence[FeatureTable], cut: float, device: torch.device | None = None) -> Links:
-    """The pairs whose ratio is under `cut`. Each of `by_model` holds one model's tables of the same images."""
+def near_duplicates(*by_model: Sequence[FeatureTable], device: torch.device | None = None) -> Links:
+    """The pairs whose ratio is under `CUT`. Each of `by_model` holds one model's tables of the same images."""
     rows = torch.from_numpy(np.unique(originals(*by_model[0])))
     if len(rows) < 3:
         return Links(np.zeros((0, 2), np.int64), np.zeros(0), np.zeros(0))
@@ -66,11 +68,13 @@ def near_duplicates(*by_model: Sequence[FeatureTable], cut: float, device: torch
     gain = (controls / scales[some]).median().clamp(LEAST_GAIN, 1)
     closest = torch.full_like(distances, torch.inf).masked_scatter(promising, closest + LEAST_DISTANCE * strangers)
     ratios, strict_ratios = closest / gain * usually, closest / gain * strictly
+    plain = is_frayed(_pairs(ratios < CUT, others), others, ~repeated & (distances < LEAST_SCALE * strangers))
+    ratios[plain] = strict_ratios[plain]
 
     for vectors, own in zip(features, by_features, strict=True):
         steps = ~repeated & (distances < LONGEST_STEP * strangers) & (own < 1)
         ratios[steps] = ratios[steps].minimum(BURST_WEIGHT * isolation(vectors, _pairs(steps, others), device))
-    found = ratios < cut
+    found = ratios < CUT
     return Links(rows[_pairs(found, others)].numpy(), ratios[found].numpy(), strict_ratios[found].numpy())
 
 

@@ -6,12 +6,10 @@ import numpy as np
 import torch
 
 from ssltk.data.records import Record
-from ssltk.inference.duplicates import Links, near_duplicates
+from ssltk.inference.duplicates import SURE_CUT, Links, near_duplicates
 from ssltk.inference.features import FeatureTable
 from ssltk.inference.neighbours import connected, originals
 
-CUT, SURE_CUT = 0.3, 0.18
-"""Of a pair's ratio. Splits take the wider: grouping too much only makes a score a little low."""
 FEWEST_GROUPS = 3
 
 
@@ -30,7 +28,7 @@ def groups(
     """
     if not sum(map(len, tables)):
         return np.zeros(0, np.int64)
-    return grouped(tables, near_duplicates(tables, *also, cut=CUT, device=device), labels, notes)
+    return grouped(tables, near_duplicates(tables, *also, device=device), labels, notes)
 
 
 def grouped(

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ssltk.data.records import in_order
-from ssltk.inference.duplicates import near_duplicates
+from ssltk.inference.duplicates import SURE_CUT, near_duplicates
 from ssltk.inference.features import FeatureTable
-from ssltk.inference.groups import CUT, SURE_CUT, grouped, outside_tight_classes
+from ssltk.inference.groups import grouped, outside_tight_classes
 from ssltk.inference.neighbours import connected, nearest_others, originals
 from ssltk.tasks.classifier import fit_calibrated
 
@@ -39,7 +39,7 @@ def audit(
 ) -> Findings:
     """`splits` number each row's split, the training set's lowest. The encoder never learned the `unseen` labels."""
     notes: list[str] = []
-    links, rows = near_duplicates([table], cut=CUT, device=device), np.arange(len(table))
+    links, rows = near_duplicates([table], device=device), np.arange(len(table))
     copies = np.stack([rows, originals(table)], axis=1)
     sure = links.where(links.ratios < SURE_CUT)
     sure = sure.where(outside_tight_classes(sure, copies, table.records, None, notes))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from ssltk.data.records import Record
+from ssltk.data.sources import open_source
 from ssltk.inference.bursts import isolation
 from ssltk.inference.card import Card
 from ssltk.inference.features import FeatureTable, features_of
@@ -89,6 +90,25 @@ def test_the_frames_of_a_video_are_one_group_though_no_two_stand_out():
     vectors = torch.randn(64, 64)
     vectors[:24] = 0.25 * vectors[:24] + torch.randn(64)
     assert groups(replace(table_of(images), vectors=vectors)).tolist() == [0] * 24 + list(range(24, 64))
+
+
+def test_a_chain_that_is_wider_than_its_distance_from_the_rest_is_no_burst():
+    """Half a circle, in steps of six degrees, and images that are 45 degrees off it."""
+    angles = torch.linspace(0, torch.pi, 30)
+    arc = torch.nn.functional.pad(torch.stack([angles.cos(), angles.sin()], dim=1), (0, 90))
+    others = torch.nn.functional.normalize(arc.repeat(3, 1) + torch.eye(92)[2:])
+    steps = torch.stack([torch.arange(29), torch.arange(1, 30)], dim=1)
+    assert isolation(torch.cat([arc, others]), steps).isinf().all()
+    assert isolation(torch.cat([arc[:10], others]), steps[:9]).max() < 0.1
+
+
+def test_plain_images_of_one_kind_are_not_chained():
+    """Of the sample's trousers, hardly two are of one garment."""
+    records = list(open_source("sample:fashion/train").records())
+    chosen = [x for x in records if x.label == "trouser"][:500] + [x for x in records if x.label != "trouser"][:1000]
+    pixels = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.AvgPool2d(2), torch.nn.Flatten())
+    found = groups(features_of(Model(Card(pixels).build(16), device=torch.device("cpu")), chosen))
+    assert np.bincount(found).max() < 10
 
 
 @pytest.mark.parametrize(("members", "is_burst"), [(20, True), (50, False)])
