@@ -53,11 +53,32 @@ def last_frozen_stage(encoder: Any, context: Context) -> str | None:
         return None
     stage = stages[-1 - trained]
     layers = encoder(synthetic_batch(1, context.size, 0, channels=context.channels).pixels / 255)
-    try:
-        same = torch.allclose(run_after(encoder, stage, layers[stage]), layers["features"], rtol=1e-4, atol=1e-6)
-    except Exception:  # Its stages take further arguments, or are not simply called in turn.
+    return stage if carries_on(encoder, stage, layers) else None
+
+
+def last_equal_stage(one: Any, other: Any) -> str | None:
+    """The last stage up to which two encoders have the same weights, as an adapted one and its start have."""
+    if type(one) is not type(other) or not hasattr(one, "reader") or one.reader.stages != other.reader.stages:
         return None
-    return stage if same else None
+    weights, found, inside = other.model.state_dict(), None, None
+    for name, tensor in one.model.state_dict().items():
+        if inside and not name.startswith(f"{inside}."):
+            found, inside = inside, None
+        if name not in weights or not torch.equal(tensor, weights[name]):
+            break
+        inside = inside or next((stage for stage in one.reader.stages if name.startswith(f"{stage}.")), None)
+    else:
+        return inside or found
+    return found
+
+
+@torch.no_grad()
+def carries_on(encoder: Any, stage: str, layers: dict[str, Tensor]) -> bool:
+    """Whether `run_after` gets from a stage among `layers` to the features among them."""
+    try:
+        return torch.allclose(run_after(encoder, stage, layers[stage]), layers["features"], rtol=1e-4, atol=1e-5)
+    except Exception:  # Its stages take further arguments, or are not simply called in turn.
+        return False
 
 
 def run_after(encoder: Any, stage: str, output: Tensor) -> Tensor:

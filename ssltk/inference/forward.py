@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -72,52 +73,75 @@ def forward(
     """Each batch with its vectors, in float32 on the CPU. With `augment` they are [images, 1 + copies, ...].
 
     The models share a device and a framing. One that `needs` no image of a batch is not run on it. A GPU works on one
-    batch while the next is gathered and the last is used.
+    batch while the next is gathered and the last is used. Stages that a model has in common with the first run once.
     """
     models = list(dict.fromkeys(model for model, _ in outputs))
     running: _Running | None = None
+
+    @cache
+    def shared_stage(model: Model) -> str | None:
+        only_features = all(tap.layer == "features" for owner, tap in outputs if owner is model)
+        return model.shared_stage(models[0]) if only_features and model is not models[0] else None
+
     for batch in _batches(images, models):
         share_cores()
         pixels = torch.stack([image.pixels for image in batch])
         pixels = pixels.pin_memory() if models[0].device.type == "cuda" else pixels
         finished = running and running.finish()
         wanted = [(model, tap) for model, tap in outputs if needs(model, batch)]
-        running = _Running(batch, wanted, moved(pixels, models[0].device), augment)
+        has_first = any(model is models[0] for model, _ in wanted)
+        jobs: dict[Model, list[_Job]] = {}
+        for model, tap in wanted:
+            stage = shared_stage(model) if has_first else None
+            jobs.setdefault(models[0] if stage else model, []).append(_Job(model, tap, stage))
+        running = _Running(batch, jobs, moved(pixels, models[0].device), augment)
         if finished:
             yield finished
     if running:
         yield running.finish()
 
 
-class _Running:
-    """A batch that the device has been given."""
+class _Job(NamedTuple):
+    model: Model
+    tap: Tap
+    after: str | None
+    """The stage of another model from which this one carries on."""
 
-    def __init__(self, batch: list[Framed], outputs: list[Output], pixels: Tensor, augment: Augment | None) -> None:
-        self.batch, self.outputs, self.augmented = batch, outputs, augment is not None
+
+class _Running:
+    """A batch that the device has been given. `jobs` are by the model that sees the pixels."""
+
+    def __init__(
+        self, batch: list[Framed], jobs: dict[Model, list[_Job]], pixels: Tensor, augment: Augment | None
+    ) -> None:
+        self.batch, self.jobs, self.augmented = batch, jobs, augment is not None
         floats = to_floats(pixels)
         self.versions = [floats, *(augment(floats) if augment else [])]
-        self.vectors = {model: self._run(model) for model in dict.fromkeys(model for model, _ in outputs)}
+        self.vectors = {model: self._run(model) for model in jobs}
 
     def finish(self) -> tuple[list[Framed], dict[Output, Tensor]]:
         results: dict[Output, Tensor] = {}
-        for model, by_tap in self.vectors.items():
-            found = {tap: vectors.cpu() for tap, vectors in by_tap.items()}
+        for model, by_output in self.vectors.items():
+            found = {output: vectors.cpu() for output, vectors in by_output.items()}
             if model.precision == "fp16" and not all(vectors.isfinite().all() for vectors in found.values()):
-                found = {tap: vectors.cpu() for tap, vectors in self._run(model, exactly=True).items()}
-            results |= {(model, tap): vectors for tap, vectors in found.items()}
+                found = {output: vectors.cpu() for output, vectors in self._run(model, exactly=True).items()}
+            results |= found
         return self.batch, results
 
-    def _run(self, model: Model, exactly: bool = False) -> dict[Tap, Tensor]:
-        taps = [tap for owner, tap in self.outputs if owner is model]
-        by_version = zip(*(_tapped(model, taps, pixels, exactly) for pixels in self.versions), strict=True)
-        pairs = zip(taps, by_version, strict=True)
-        return {tap: torch.stack(versions, dim=1) if self.augmented else versions[0] for tap, versions in pairs}
+    def _run(self, model: Model, exactly: bool = False) -> dict[Output, Tensor]:
+        jobs = self.jobs[model]
+        by_version = zip(*(_tapped(model, jobs, pixels, exactly) for pixels in self.versions), strict=True)
+        pairs = zip(jobs, by_version, strict=True)
+        return {(x.model, x.tap): torch.stack(found, dim=1) if self.augmented else found[0] for x, found in pairs}
 
 
-def _tapped(model: Model, taps: list[Tap], pixels: Tensor, exactly: bool) -> list[Tensor]:
+def _tapped(model: Model, jobs: list[_Job], pixels: Tensor, exactly: bool) -> list[Tensor]:
     def of_part(part: Tensor) -> list[Tensor]:
-        layers = model(part, exactly)
-        return [tap.vectors(layers, part.shape[-2:]) for tap in taps]
+        layers = {model: model(part, exactly)}
+        for other, _, stage in jobs:
+            if stage and other not in layers:
+                layers[other] = {"features": other.after(stage, layers[model][stage], exactly)}
+        return [job.tap.vectors(layers[job.model], part.shape[-2:]) for job in jobs]
 
     def in_parts(size: int) -> list[Tensor]:
         return [torch.cat(parts) for parts in zip(*map(of_part, pixels.split(size)), strict=True)]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version
 
@@ -14,6 +15,7 @@ from ssltk.contracts.synthetic import synthetic_batch
 from ssltk.data.bands import RGB, Bands
 from ssltk.data.records import Record
 from ssltk.data.unreadable import Skipped, readable
+from ssltk.encoders.frozen_stages import carries_on, last_equal_stage, run_after
 from ssltk.encoders.fusion import fused
 from ssltk.encoders.layer_shapes import checked_layers
 from ssltk.hardware.devices import to_channels_last
@@ -55,12 +57,23 @@ class Model:
         images = readable(records, lambda record: self.framing.read(record, self.bands), skipped, threads, ahead)
         return (image for _, image in images)
 
-    @torch.no_grad()
     def __call__(self, pixels: Tensor, exactly: bool = False) -> dict[str, Tensor]:
         """The layers for pixels from 0 to 1 that are on its device. `exactly` computes in float32."""
-        encoder, precision = (self.encoder, "fp32") if exactly else self._fastest
-        with without_tf32(), autocast(self.device, DTYPES[precision]):
+        with self._computing(exactly) as encoder:
             return encoder(pixels)
+
+    def shared_stage(self, other: "Model") -> str | None:
+        """The last stage whose output it could take from the other, and give to `after`."""
+        stage = last_equal_stage(self.encoder, other.encoder)
+        if stage is None or stage not in other.example or self.precision != other.precision:
+            return None
+        with without_tf32(), autocast(self.device, torch.float32):
+            return stage if carries_on(self.encoder, stage, self.example | {stage: other.example[stage]}) else None
+
+    def after(self, stage: str, output: Tensor, exactly: bool = False) -> Tensor:
+        """The features, from that stage's output."""
+        with self._computing(exactly) as encoder:
+            return run_after(encoder, stage, output)
 
     @property
     def precision(self) -> str:
@@ -86,6 +99,12 @@ class Model:
         for tensor in (*self.encoder.parameters(), *self.encoder.buffers()):
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.digest()
+
+    @contextmanager
+    def _computing(self, exactly: bool) -> Iterator[Encoder]:
+        encoder, precision = (self.encoder, "fp32") if exactly else self._fastest
+        with torch.no_grad(), without_tf32(), autocast(self.device, DTYPES[precision]):
+            yield encoder
 
     @cached_property
     def _example_pixels(self) -> Tensor:
