@@ -34,7 +34,7 @@ ONE = {"train.threads": 1}
 MAP_SIDE, SPLITS, FITTED, UNSEEN, ONNX_IMAGES = 128, 10, 60, 40, 6
 
 
-def segmenting(model: str, folders: list[Path]) -> str:
+def segmenting(model: str, folders: list[Path], split: str) -> str:
     rows = []
     for folder in folders:
         times = [time.process_time()]
@@ -45,9 +45,9 @@ def segmenting(model: str, folders: list[Path]) -> str:
             return learned
 
         with mock.patch.object(segment, "learn_masks", timed):
-            found = ssltk.segment(model, folder / "train", folder / "val/images", overrides=ONE)
+            found = ssltk.segment(model, folder / "train", folder / split / "images", overrides=ONE)
         each = (time.process_time() - times[1]) / len(found.keys)
-        truths = [Image.open(folder / "val/masks" / f"{Path(key).stem}.png") for key in found.keys]
+        truths = [Image.open(folder / split / "masks" / f"{Path(key).stem}.png") for key in found.keys]
         true, given = (np.concatenate([np.ravel(mask) for mask in masks]) for masks in (truths, found.masks))
         counts = confusion_matrix(true, given, labels=[int(name) for name in found.iou])
         miou = np.mean(counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal()))
@@ -192,8 +192,10 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="vit_small_patch14_dinov2.lvd142m")
     parser.add_argument("--recipe", default="adapt_dense")
     parser.add_argument("--set", action="append", default=[], help="a setting, for adapt and large")
+    parser.add_argument("--split", default="val", help="that segment scores")
     arguments = parser.parse_args()
     JOBS["adapt"] = partial(adapting, recipe=arguments.recipe, overrides=arguments.set)
+    JOBS["segment"] = partial(segmenting, split=arguments.split)
     JOBS["large"] = partial(large, overrides=arguments.set)
     use_cores(1)
     print(JOBS[arguments.job](arguments.model, arguments.folders))

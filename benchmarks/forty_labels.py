@@ -34,20 +34,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda name: Path(name).resolve())
     parser.add_argument("--model", default="vit_small_patch14_dinov2.lvd142m")
-    parser.add_argument("--seeds", type=int, default=3, help="of adapt. With 0, only the frozen model is scored")
+    parser.add_argument("--recipe", default="adapt")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2], help="with none, the model stays frozen")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every command")
     arguments = parser.parse_args()
     overrides, rows = ["data.layout=flat", *arguments.set], []
-    for seed in [None, *range(arguments.seeds)]:
+    for seed in arguments.seeds or [None]:
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
             began, model = time.monotonic(), arguments.model
             if seed is not None:
                 images = [str(arguments.folder / split) for split in ("train", "val")]
                 recipe = [f"data.train={images}", f"encoder.model={model}", f"train.seed={seed}"]
-                ssltk.train("adapt", [*recipe, f"output={(model := f'{scratch}/run')}", *overrides])
+                ssltk.train(arguments.recipe, [*recipe, f"output={(model := f'{scratch}/run')}", *overrides])
             found = [x for count in (20, 40) for x in scores(model, arguments.folder, count, Path(scratch), overrides)]
             minutes = (time.monotonic() - began) / 60
-        rows.append(["frozen" if seed is None else f"adapted, seed {seed}", *(f"{x:.1f}" for x in [*found, minutes])])
+        rows.append(
+            ["frozen" if seed is None else f"{arguments.recipe}, seed {seed}", *(f"{x:.1f}" for x in [*found, minutes])]
+        )
     print(table(["model", "from 20", "on val", "from 40", "on val", "minutes"], rows))
 
 

@@ -29,7 +29,7 @@ from ssltk.inference.patch_reader import PatchReader, side_for
 from ssltk.inference.tiling import Box, Place, Size, Tiling
 
 SIDE, DEPTHS = 518, (0.25, 0.5, 0.75, 1.0)
-MOST_TILES, MOST_TO_AUGMENT, ZOOM = 160, 20, 1.2
+MOST_TILES, MOST_WITH_COPIES, ZOOMS = 160, 40, (1.5, 1.2, 1.35)
 
 
 class Scene(NamedTuple):
@@ -120,19 +120,20 @@ class Tiler:
     def with_masks(
         self, records: Iterable[Record], legend: Legend, allowances: dict[str, int], skipped: Skipped, augment: bool
     ) -> dict[str, list[Tile]]:
-        """By key, the tiles of the images that have an allowance. To `augment` a few, each gets an enlarged copy."""
-        augment = augment and sum(allowances.values()) <= MOST_TO_AUGMENT
+        """By key, the tiles of the images that have an allowance. To `augment` a few, each gets enlarged copies."""
+        count = sum(allowances.values())
+        zooms = ZOOMS[: max(MOST_WITH_COPIES // max(count, 1) - 1, 0)] if augment else ()
         scenes = self.scenes((record for record in records if record.key in allowances), skipped)
-        examples, again = tee(x for scene in scenes for x in self._examples(scene, legend, allowances, augment))
+        examples, again = tee(x for scene in scenes for x in self._examples(scene, legend, allowances, zooms))
         tiles: dict[str, list[Tile]] = {}
-        with console.progress("patches", sum(allowances.values()) * (1 + augment)) as advance:
+        with console.progress("patches", count * (1 + len(zooms))) as advance:
             for (cut, patches), (_, mask, copy) in zip(self.read(x[0] for x in examples), again, strict=True):
                 tiles.setdefault(cut.record.key, []).append(Tile(patches.half().cpu(), cut.pixels, mask, copy))
                 advance(1)
         return tiles
 
     def _examples(
-        self, scene: Scene, legend: Legend, allowances: dict[str, int], augment: bool
+        self, scene: Scene, legend: Legend, allowances: dict[str, int], zooms: Sequence[float]
     ) -> Iterator[tuple[Cut, Tensor, bool]]:
         mask, draws = read_mask(scene.record), random.Random(scene.record.key)
         check_size(scene.record, mask, scene.size)
@@ -141,7 +142,7 @@ class Tiler:
         shown = {place: classes.crop(place.box).histogram() for place in places}
         places = _in_turns([x for x in places if shown[x][index]] for index in range(len(legend.values)))
         for place in places[: allowances[scene.record.key]]:
-            for box in [place.box, *([_part_of(place.box, draws)] if augment else [])]:
+            for box in [place.box, *(_part_of(place.box, zoom, draws) for zoom in zooms)]:
                 small = classes.resize((self.tiling.width, self.tiling.height), Image.Resampling.NEAREST, box)
                 yield self.cut(scene, Place(box, box)), torch.from_numpy(np.array(small)), box is not place.box
 
@@ -177,9 +178,9 @@ def _scaled_part(bands: Bands, raster: Raster, box: Box) -> Pixels:
     return bands.scale(replace(raster, values=np.asarray(_part(raster.values, box))))
 
 
-def _part_of(box: Box, draws: random.Random) -> Box:
+def _part_of(box: Box, zoom: float, draws: random.Random) -> Box:
     """Not a mirror image, since a class may be the left one of two."""
-    width, height = (max(round((box[2 + axis] - box[axis]) / ZOOM), 1) for axis in range(2))
+    width, height = (max(round((box[2 + axis] - box[axis]) / zoom), 1) for axis in range(2))
     left, top = draws.randint(box[0], box[2] - width), draws.randint(box[1], box[3] - height)
     return left, top, left + width, top + height
 

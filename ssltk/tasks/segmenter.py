@@ -1,6 +1,6 @@
 """A class for every pixel, from a few masks.
 
-A linear head reads from each patch the classes of its 4 x 4 cells. A refiner then corrects each pixel. It learns from
+A head reads from each patch the classes of its 4 x 4 cells. A refiner then corrects each pixel. It learns from
 the logits of heads that never saw the image, since those are the ones that it will meet.
 """
 
@@ -16,32 +16,34 @@ from torch import Tensor, nn
 from ssltk import console
 from ssltk.contracts.batch import to_floats
 from ssltk.contracts.evaluator import Tile
-from ssltk.hardware.precision import without_tf32
+from ssltk.hardware.precision import autocast, choose_precision, without_tf32
 from ssltk.inference.groups import deal
+from ssltk.tasks.patch_head import PatchHead, shares_by_cell, with_surroundings
 from ssltk.tasks.refiner import Refiner
 
-CELLS, FOLDS, REFINER_FOLDS = 4, 10, 3
+FOLDS, REFINER_FOLDS = 10, 3
 """Each mask teaches the head much, so it has many folds."""
-HEAD_STEPS, PATCHES_A_STEP, HEAD_RATE, HEAD_BALANCE = 150, 512, 3e-3, 0.4
+HEAD_STEPS, PATCHES_A_STEP, HEAD_RATE, HEAD_BALANCE = 400, 512, 4e-3, 0.4
+HEAD_JACCARD, NOISE = 0.3, 0.7
 REFINER_STEPS, PIXELS_A_STEP, REFINER_RATE, REFINER_BALANCE, JACCARD = 400, 1024, 5e-3, 0.3, 2.0
 """A class counts by its share to the power of minus the balance."""
 PIXELS_TO_LEARN_FROM, TILES_A_ROUND, MOST_ROUNDS = 200_000, 40, 3
 
 
 class Segmenter(nn.Module):
-    def __init__(self, head: nn.Linear, refiner: Refiner) -> None:
+    def __init__(self, head: PatchHead, refiner: Refiner) -> None:
         super().__init__()
         self.head, self.refiner = head, refiner
 
     def forward(self, patches: Tensor, pixels: Tensor) -> Tensor:
         """Probabilities [images, classes, height, width], from [images, rows, columns, dim] and pixels from 0 to 1."""
-        logits = self.refiner(self.refiner.cues(_by_cell(self.head(patches)), pixels))
+        logits = self.refiner(self.refiner.cues(self.head(patches), pixels))
         return rearrange(logits, "b h w k -> b k h w").contiguous().softmax(1)
 
     @torch.no_grad()
     def probabilities(self, patches: Tensor, pixels: Tensor) -> Tensor:
         """Of one tile as it is stored, on the segmenter's device."""
-        device = self.head.weight.device
+        device = self.head.mean.device
         with without_tf32():
             return self(patches.to(device).float()[None], to_floats(pixels.to(device))[None])[0]
 
@@ -98,8 +100,12 @@ class _Fitting:
         self.tiles, self.folds, self.classes, self.device = tiles, folds, classes, device
         self.areas = torch.stack([tile.mask.flatten().bincount(minlength=256)[:classes] for tile in tiles]).float()
         self.shares = (self.areas.sum(0) / self.areas.sum()).clamp(min=1e-6)
-        self.patches = torch.stack([tile.patches.flatten(0, 1) for tile in tiles])
-        self.targets = torch.stack([_shares_by_cell(tile, classes) for tile in tiles])
+        self.head_weights = (self.shares**-HEAD_BALANCE).to(device)
+        # Under the noise that they get, the patches lose nothing to bf16.
+        self.dtype = torch.bfloat16 if choose_precision("auto", device.type) == "bf16" else torch.float32
+        self.patches, self.mean, self.deviation = _standardised(tiles, self.dtype)
+        self.noise = (NOISE * torch.randn(8 * PATCHES_A_STEP, len(self.mean))).to(device, self.dtype)
+        self.targets = torch.stack([shares_by_cell(tile, classes) for tile in tiles])
         self.rounds = min(max(len(tiles) / TILES_A_ROUND, 1), MOST_ROUNDS)
         self.untrained = Refiner(classes).to(device)
         self.tested = folds.unique().tolist() if folds.any() else []
@@ -127,36 +133,36 @@ class _Fitting:
     def is_familiar(self, row: int) -> bool:
         return bool(self.areas[self.folds != self.folds[row]].sum(0)[self.areas[row] > 0].all())
 
-    def head(self, used: Tensor) -> nn.Linear:
-        """Patches are drawn by their classes' weights, and standardised as they are drawn."""
-        weights, steps = self.shares**-HEAD_BALANCE, round(HEAD_STEPS * self.rounds)
+    def head(self, used: Tensor) -> PatchHead:
+        """Patches are drawn by their classes' weights. Noise keeps it from learning a few images by heart."""
+        weights, steps = self.head_weights.cpu(), round(HEAD_STEPS * self.rounds)
         patches, targets = self.patches.flatten(0, 1), self.targets.flatten(0, 1)
         importance = (self.targets.mean(-1, dtype=torch.float32) @ weights * used[:, None]).flatten() + 1e-12
         draws = torch.multinomial(importance, steps * PATCHES_A_STEP, replacement=True)
-        deviation, mean = torch.std_mean(patches[draws[: 16 * PATCHES_A_STEP]].float().to(self.device), dim=0)
-        deviation = deviation + 0.01 * deviation.mean() + 1e-6
-        head = nn.Linear(len(mean), self.classes * CELLS**2).to(self.device)
         prior = (self.areas[used].sum(0) * weights + 1).log()
-        with torch.no_grad():
-            head.weight.zero_()
-            head.bias.copy_((prior - prior.max()).repeat_interleave(CELLS**2))
+        head = PatchHead(self.mean, self.deviation, prior - prior.max()).to(self.device)
 
         def loss(rows: Tensor) -> Tensor:
-            wanted = (targets[rows] * weights[:, None] / importance[rows, None, None]).to(self.device)
-            logits = head((patches[rows].to(self.device) - mean) / deviation).view(wanted.shape)
-            return -(wanted * logits.log_softmax(1)).sum(1).mean()
+            noise = self.noise.narrow(0, int(torch.randint(len(self.noise) - len(rows), ())), len(rows))
+            with autocast(self.device, self.dtype):
+                logits = head.of_standardised(patches.index_select(0, rows).to(self.device) + noise)
+            true, areas = targets[rows].float().to(self.device), (1 / importance[rows, None, None]).to(self.device)
+            logs = logits.float().view(true.shape).log_softmax(1)
+            given = logs.exp() * true.sum(1, keepdim=True)
+            both = (areas * given * true).sum((0, 2))
+            overlap = both / ((areas * (given + true)).sum((0, 2)) - both + 1e-3)
+            entropy = -(areas * self.head_weights[:, None] * true * logs).sum(1).mean()
+            return entropy + HEAD_JACCARD * (1 - overlap).mean()
 
         _train(head, loss, draws.split(PATCHES_A_STEP), HEAD_RATE)
-        head.weight.div_(deviation)
-        head.bias.sub_(head.weight @ mean)
         return head
 
-    def sample(self, tile: Tile, head: nn.Linear) -> tuple[Tensor, Tensor, Tensor]:
+    def sample(self, tile: Tile, head: PatchHead) -> tuple[Tensor, Tensor, Tensor]:
         """Some pixels' cues and classes, with the rare classes more often, and how many pixels each stands for."""
         labels, count = tile.mask.flatten().long(), PIXELS_TO_LEARN_FROM // len(self.tiles)
         chances = F.pad(self.shares**-0.5, (0, 256 - self.classes))[labels]
         rows = torch.multinomial(chances, count, replacement=True) if chances.any() else labels[:0]
-        logits = _by_cell(head(tile.patches.to(self.device).float()[None]))
+        logits = head(tile.patches.to(self.device).float()[None])
         found = self.untrained.cues(logits, to_floats(tile.pixels.to(self.device))[None])[0].flatten(0, 1)
         found = found[rows.to(self.device)].cpu()
         return found, labels[rows], chances.mean() / chances[rows]
@@ -180,6 +186,22 @@ class _Fitting:
         return refiner
 
 
+def _standardised(tiles: list[Tile], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """[tiles, patches, dim] in 16 bits, with their mean and deviation."""
+
+    def widened(tile: Tile) -> Tensor:
+        return with_surroundings(tile.patches.float()[None]).flatten(0, 2)
+
+    variances, means = map(torch.stack, zip(*(torch.var_mean(widened(x), dim=0) for x in tiles), strict=True))
+    mean, deviation = means.mean(0), (variances.mean(0) + means.var(0, correction=0)).sqrt()
+    deviation = deviation + 0.01 * deviation.mean() + 1e-6
+    stored = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
+    patches = torch.empty(len(tiles), *widened(tiles[0]).shape, dtype=stored)
+    for row, tile in enumerate(tiles):
+        patches[row] = (widened(tile) - mean) / deviation
+    return patches, mean, deviation
+
+
 def _train(module: nn.Module, loss: Callable[[Tensor], Tensor], batches: Iterable[Tensor], rate: float) -> None:
     """AdamW, with a short warm-up and a linear decay."""
     batches = list(batches)
@@ -190,15 +212,3 @@ def _train(module: nn.Module, loss: Callable[[Tensor], Tensor], batches: Iterabl
         optimizer.step()
         optimizer.zero_grad()
     module.requires_grad_(False)
-
-
-def _by_cell(logits: Tensor) -> Tensor:
-    return rearrange(logits, "b h w (k i j) -> b k (h i) (w j)", i=CELLS, j=CELLS)
-
-
-def _shares_by_cell(tile: Tile, classes: int) -> Tensor:
-    """[patches, classes, cells]: how much of each cell of each patch is of each class."""
-    rows, columns = tile.patches.shape[:2]
-    present = (tile.mask == torch.arange(classes)[:, None, None]).float()
-    cells = F.adaptive_avg_pool2d(present, (rows * CELLS, columns * CELLS))
-    return rearrange(cells, "k (h i) (w j) -> (h w) k (i j)", i=CELLS, j=CELLS).half()
