@@ -15,7 +15,7 @@ from ssltk.evaluation.sets import open_sets
 from ssltk.recipe.migrations import retired_in
 from ssltk.recipe.resolved import Recipe
 from ssltk.runs import RunFolder
-from ssltk.training.request import Changes, Request, changes_in_words, was_read_otherwise
+from ssltk.training.request import Changes, Request, changes_in_words, reads_more_files, was_read_otherwise
 
 
 def write(folder: RunFolder, request: Request, changes: Changes, step: int, **chosen: Any) -> None:
@@ -75,6 +75,11 @@ def check_unchanged(folder: RunFolder, recipe: Recipe, source: Source) -> None:
         now["a group or a mask"] = groups_and_masks(recipe, sets)
     for key in before | now:
         if before.get(key) != now.get(key):
+            if any(x and reads_more_files(folder, x) for x in (source, *sets)):
+                console.say(
+                    "note", "its scores are without the HEIC, DICOM and JPEG 2000 files, which were not read then"
+                )
+                return
             raise UserError(
                 f"{key} has changed since {folder} finished, so its scores are not those of these images. "
                 "Set another output=DIR to train again, or score its encoder on them with ssltk eval."

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ssltk.data import extras
+from ssltk.data.sources import Source
+from ssltk.data.sources.filenames import suffix_of
 from ssltk.errors import UserError
 from ssltk.recipe.differences import bears_on_training, differences
 from ssltk.recipe.identity import input_digests, plugin_code
@@ -22,6 +25,7 @@ from ssltk.runs import RunFolder, without_secrets
 Changes = dict[str, tuple[Any, Any]]
 """By dotted key, the stored value and the one asked for."""
 LENGTH = {"train.steps", "train.epochs"}
+_TYPES_SINCE_FORMAT_3 = frozenset(("jp2", "j2k", "j2c", "jpx", "jpf", *extras.BY_SUFFIX))
 _KIND_OF_RUN = re.compile(r"(head|views|constraints\.[^.]+)\.name|train\.seed|data\.(train|val).*")
 
 
@@ -206,6 +210,12 @@ def changes_in_words(changes: Changes, step: int) -> list[str]:
 def was_read_otherwise(folder: RunFolder) -> bool:
     """Whether its fingerprints are those of a way of reading images that is gone."""
     return folder.has_work and "data.literal" in retired_in(folder.as_written())
+
+
+def reads_more_files(folder: RunFolder, source: Source) -> bool:
+    """Whether the source has files of a type that the release which began the run left out."""
+    records = (record for part in source.parts for record in part.read_labels())
+    return _is_earlier(folder) and any(suffix_of(record.key) in _TYPES_SINCE_FORMAT_3 for record in records)
 
 
 def _as_format(number: int, merged: MergedRecipe) -> MergedRecipe:

@@ -40,7 +40,7 @@ from ssltk.training.metrics import Metrics, Pace
 from ssltk.training.optimizers import build_optimizer
 from ssltk.training.rehearsal import rehearse
 from ssltk.training.replay import can_replay, wants_replay
-from ssltk.training.request import LENGTH, Changes, Request, different_run, was_read_otherwise
+from ssltk.training.request import LENGTH, Changes, Request, different_run, reads_more_files, was_read_otherwise
 from ssltk.training.trainer import Trainer, seed_globally
 
 Check = tuple[int, Callable[[], dict[str, float]]]
@@ -242,10 +242,12 @@ class Run:
             raise
         self.canvas = self.feed.canvas
         if saved and saved["data"] != self.feed.fingerprint and not was_read_otherwise(self.folder):
-            raise UserError(
-                f"data.train has changed since {self.folder} was saved at step {saved['step']:,}. "
-                "Restore the data to resume, or set another output=DIR to start again."
-            )
+            if not reads_more_files(self.folder, self.source):
+                raise UserError(
+                    f"data.train has changed since {self.folder} was saved at step {saved['step']:,}. "
+                    "Restore the data to resume, or set another output=DIR to start again."
+                )
+            self.changes["data.train"] = "without them", "read with its HEIC, DICOM and JPEG 2000 files"
 
     def _prepare_folder(self, steps: int) -> None:
         folder, done = self.folder, self.saved.get("step", 0)
@@ -254,7 +256,7 @@ class Run:
         if folder.finished:
             folder.results.replace(folder.path / f"results-{done:09d}.json")
             folder.report.unlink(missing_ok=True)
-        if self.saved and was_read_otherwise(folder):
+        if self.saved and self.saved["data"] != self.feed.fingerprint:
             self.checkpoints.amend(data=self.feed.fingerprint)
         cached, withholds_labels = isinstance(self.feed, CachedFeed), self.scorer.training_source is not self.source
         data = provenance.fingerprint(self.source, cached) if withholds_labels else self.feed.fingerprint

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from collection import metrics_of
+from PIL import Image
 
 import ssltk
 from ssltk import UserError
@@ -71,6 +72,21 @@ def test_a_run_that_read_its_set_word_for_word_keeps_its_classes(stored):
     results = ssltk.train(run["recipe"], [x for x in run["overrides"] if "literal" not in x] + [f"output={folder}"])
     assert results["knn"]["classes"].keys() == {"007", "7", "NA", "x"}
     assert_losses(folder, run, first_new=3)
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+def test_a_run_resumes_beside_files_that_its_release_left_out_but_not_beside_other_new_ones(stored):
+    run = stored["respelt"]
+    Image.new("RGB", (8, 8)).save("photos/x/new.png")
+    recipes = {file.parent: file.read_text() for file in Path("runs").glob("*/recipe.toml")}
+    [folder] = [folder for folder, text in recipes.items() if "photos" in text and "literal = true" not in text]
+    options = [*run["overrides"], f"output={folder}"]
+    with pytest.raises(UserError, match="has changed"):
+        ssltk.train(run["recipe"], options)
+    Image.open("photos/x/new.png").save("photos/x/new.jp2")
+    Path("photos/x/new.png").unlink()
+    notes = ssltk.train(run["recipe"], options)["verdict"]["notes"]
+    assert any(note.startswith("from step 3, data.train is read with its HEIC") for note in notes)
 
 
 def test_a_stored_recipe_repeats_its_run(stored):
