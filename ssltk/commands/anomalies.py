@@ -64,7 +64,7 @@ def anomalies(
     """
     check_share(false_alarms)
     outputs = None if out is None else _outputs(Path(out), (normal, source))
-    settings = Settings(model, overrides)
+    settings = Settings(model, overrides, precision="fp32")  # bf16 moves a score by several per cent.
     good = settings.open(mvtec_split(normal, "train"), labelled=True)
     images = _open_with_labels(settings, mvtec_split(source, "test"))
     records, scores, maps, learned_from = [], [], [], []

@@ -20,6 +20,7 @@ from ssltk.commands.settings import Settings
 from ssltk.data.sources import Source
 from ssltk.data.unreadable import Skipped
 from ssltk.errors import UserError
+from ssltk.evaluation.dense import has_masks
 from ssltk.hardware.cores import using_cores
 from ssltk.inference.card import ModelName
 from ssltk.inference.model import Model
@@ -56,7 +57,10 @@ def export(
     if images and not examples and not int8:
         raise UserError("--source gives images to learn from beside labels, or to check --int8 on. Add --labelled.")
     for_classes = layer != "features" or domain is not None or (images is not None and not int8)
-    dense = for_dense(settings, labelled, examples.sources if examples else [], normal, false_alarms, for_classes)
+    opened = examples.sources if examples else []
+    # Rounding steers a segmenter's training, so it learns in the precision that `segment` would.
+    for_places = Settings(model, overrides) if has_masks(opened) else settings
+    dense = for_dense(for_places, labelled, opened, normal, false_alarms, for_classes)
     deployment = dense or for_labels(settings, examples, images, layer, domain)
     with using_cores(settings.train.threads):
         _write(output, deployment, _to_check(deployment.model, sources, settings) if int8 else None)

@@ -43,7 +43,7 @@ def download():
 
 
 def test_whitening_is_not_credited_to_training_and_no_model_runs_twice(monkeypatch):
-    seen, call, images = [], Model.__call__, patterns(240, 9, nuisance=24)
+    seen, call, images = [], Model.__call__, patterns(240, 12, nuisance=40)
     monkeypatch.setattr(Model, "__call__", lambda model, x, *more: (seen.append(len(x)), call(model, x, *more))[1])
     changes = {"data.train": images, "encoder.model": download(), "optimizer.lr": 1e-12, "output": "run"}
     changes |= {"evaluators.classifier": False, "evaluation.keep_best": False, "evaluation.report": True}

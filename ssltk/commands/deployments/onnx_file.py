@@ -117,12 +117,12 @@ def _compare(
     largest = 0.0
     for pixels in batches:
         for name, expected, found in zip(names, module(pixels), run(pixels), strict=True):
-            expected, found = expected.float(), found.float()
+            is_continuous, expected, found = expected.is_floating_point(), expected.float(), found.float()
             difference = float((expected - found).abs().max()) if expected.shape == found.shape else float("inf")
             if not difference <= tolerances.get(name, TOLERANCE) * expected.abs().max():
                 problem = f"as ONNX the model gives other {name} (by {difference:.2g}), so nothing was written."
                 raise UserError(f"{problem} It may draw random numbers, or keep state. {_INSTEAD}")
-            largest = max(largest, difference)
+            largest = max(largest, difference * is_continuous)
     return largest
 
 
