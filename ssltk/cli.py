@@ -1,18 +1,11 @@
 """The `ssltk` command. Each subcommand imports what it needs when it runs, so that --help does not wait for torch."""
 
-import gc
-import os
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Annotated, Any, Literal, TextIO
+from typing import Annotated, Any, Literal
 
 import typer
 
-from ssltk.errors import Interrupted, UserError
-from ssltk.urls import cleaned
+from ssltk.process import importing, reporting_errors
 
 app = typer.Typer(
     help="Self-supervised image learning: train an encoder, judge it, and use it.",
@@ -33,23 +26,6 @@ FalseAlarms = Annotated[float, typer.Option(help="The share of good images to fl
 Layer = Annotated[str, typer.Option(help="A named layer, whose map is average-pooled.")]
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """What is imported here lives as long as the process, so the collector need not search it, not even at the exit."""
-    if "torch" in sys.modules:  # Another program has called `main`, and the process is its own.
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-    from ssltk.hardware.cores import keep_freed_memory
-
-    keep_freed_memory()
-
-
 @app.command()
 def train(
     recipe: Annotated[str, typer.Argument(help="A TOML file, or a shipped recipe's name such as byol_prelax.")],
@@ -59,7 +35,7 @@ def train(
 
     To begin: ssltk train adapt data.train=FOLDER. The same command resumes.
     """
-    with _importing():
+    with importing():
         from ssltk import train
     train(recipe, overrides or ())
     import torch.distributed as dist
@@ -85,7 +61,7 @@ def pack(
     ] = None,
 ) -> None:
     """Turn images into shuffled WebDataset shards with a manifest."""
-    with _importing():
+    with importing():
         from ssltk.commands.pack import read_data_settings
         from ssltk.data import packer
     data = read_data_settings(settings or (), layout, max_skipped)
@@ -98,7 +74,7 @@ def evaluate(model: Model, overrides: Overrides = None) -> None:
 
     Name others with data.train=PATH and data.val=PATH.
     """
-    with _importing():
+    with importing():
         from ssltk.commands.eval import evaluate
     evaluate(model, overrides or ())
 
@@ -112,7 +88,7 @@ def embed(
     settings: Settings = None,
 ) -> None:
     """Write each image's features to a file."""
-    with _importing():
+    with importing():
         from ssltk.commands.embed import embed
     embed(model, source, out, layer=layer, overrides=settings or ())
 
@@ -128,7 +104,7 @@ def neighbours(
     settings: Settings = None,
 ) -> None:
     """List and draw the images nearest to each query."""
-    with _importing():
+    with importing():
         from ssltk.commands.neighbours import neighbours
     neighbours(model, source, queries, k, sheet or True, layer=layer, overrides=settings or ())
 
@@ -146,7 +122,7 @@ def select(
 
     TABLE.html is a page to label them on.
     """
-    with _importing():
+    with importing():
         from ssltk.commands.select import select
     select(model, source, table, count, layer=layer, overrides=settings or ())
 
@@ -165,7 +141,7 @@ def predict(
 
     Beside OUT.csv it lists the given labels that it doubts, and the images to label next.
     """
-    with _importing():
+    with importing():
         from ssltk.commands.predict import predict
     predict(model, [labelled, *(also or ())], source, out, layer=layer, overrides=settings or ())
 
@@ -182,7 +158,7 @@ def segment(
 
     OUT.html shows overlays, and the IoU to expect.
     """
-    with _importing():
+    with importing():
         from ssltk.commands.segment import segment
     segment(model, labelled, source, out, overrides=settings or ())
 
@@ -200,7 +176,7 @@ def anomalies(
 
     OUT.html shows where, as heat maps.
     """
-    with _importing():
+    with importing():
         from ssltk.commands.anomalies import anomalies
     anomalies(model, normal, source, out, false_alarms=false_alarms, overrides=settings or ())
 
@@ -217,7 +193,7 @@ def audit(
 
     OUT.html shows them side by side. No image is changed.
     """
-    with _importing():
+    with importing():
         from ssltk.commands.audit import audit
     audit(model, source, out, layer=layer, overrides=settings or ())
 
@@ -240,7 +216,7 @@ def export(
     settings: Settings = None,
 ) -> None:
     """Write the model as one ONNX file, checked with onnxruntime."""
-    with _importing():
+    with importing():
         from ssltk.commands.export import export
     options: dict[str, Any] = {"layer": layer, "domain": domain, "normal": normal, "false_alarms": false_alarms}
     export(model, out, labelled or None, source=source, int8=int8, **options, overrides=settings or ())
@@ -267,39 +243,11 @@ def plugins(
     markdown: Annotated[bool, typer.Option("--markdown", help="Write the reference page.")] = False,
 ) -> None:
     """List the components, with their packages and options."""
-    with _importing():
+    with importing():
         from ssltk.commands.plugins import describe
     print(describe(name, file or (), markdown))
 
 
-class _WithoutSecrets:
-    """Usage errors, warnings and tracebacks quote URLs too."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
-
-    def write(self, text: str) -> int:
-        return self.stream.write(cleaned(text))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    try:
-        with redirect_stderr(_WithoutSecrets(sys.stderr)):
-            app(arguments, prog_name="ssltk")
-    except UserError as error:
-        from ssltk.console import printable
-
-        # The bar keeps a name with a newline in it from passing for a line of its own.
-        lines = cleaned(str(error)).split("\n")
-        print("error: " + "\n     | ".join(map(printable, lines)), file=sys.stderr)
-        sys.exit(1)
-    except Interrupted as stop:
-        if os.environ.get("RANK", "0") == "0":
-            print("stopped      the training is saved, and the same command resumes it", flush=True)
-        sys.exit(128 + stop.signal)
-    except Exception:
-        sys.excepthook = lambda *error: print(cleaned("".join(traceback.format_exception(*error))), file=sys.stderr)
-        raise
+    with reporting_errors():
+        app(arguments, prog_name="ssltk")

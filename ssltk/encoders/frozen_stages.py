@@ -76,7 +76,7 @@ def last_equal_stage(one: Any, other: Any) -> str | None:
 def carries_on(encoder: Any, stage: str, layers: dict[str, Tensor]) -> bool:
     """Whether `run_after` gets from a stage among `layers` to the features among them."""
     try:
-        return torch.allclose(run_after(encoder, stage, layers[stage]), layers["features"], rtol=1e-4, atol=1e-5)
+        return torch.allclose(run_after(encoder, stage, layers[stage]), layers["features"], rtol=1e-4, atol=1e-6)
     except Exception:  # Its stages take further arguments, or are not simply called in turn.
         return False
 

@@ -149,10 +149,9 @@ class _Fitting:
             true, areas = targets[rows].float().to(self.device), (1 / importance[rows, None, None]).to(self.device)
             logs = logits.float().view(true.shape).log_softmax(1)
             given = logs.exp() * true.sum(1, keepdim=True)
-            both = (areas * given * true).sum((0, 2))
-            overlap = both / ((areas * (given + true)).sum((0, 2)) - both + 1e-3)
+            jaccard = _jaccard_loss((areas * given * true).sum((0, 2)), (areas * (given + true)).sum((0, 2)))
             entropy = -(areas * self.head_weights[:, None] * true * logs).sum(1).mean()
-            return entropy + HEAD_JACCARD * (1 - overlap).mean()
+            return entropy + HEAD_JACCARD * jaccard
 
         _train(head, loss, draws.split(PATCHES_A_STEP), HEAD_RATE)
         return head
@@ -176,14 +175,18 @@ class _Fitting:
         def loss(rows: Tensor) -> Tensor:
             logs, true, area = refiner(inputs[rows]).log_softmax(1), truths[labels[rows]], areas[rows]
             counts, given = area * (true @ weights), logs.exp()
-            both = area @ (given * true)
-            overlap = both / (area @ (given + true) - both + 1e-3)
-            return -(counts @ (true * logs)).sum() / counts.sum() + JACCARD * (1 - overlap).mean()
+            jaccard = _jaccard_loss(area @ (given * true), area @ (given + true))
+            return -(counts @ (true * logs)).sum() / counts.sum() + JACCARD * jaccard
 
         steps = round(REFINER_STEPS * self.rounds) if len(labels) else 0
         draws = torch.randint(max(len(labels), 1), (steps, PIXELS_A_STEP)).to(self.device)
         _train(refiner, loss, draws, REFINER_RATE)
         return refiner
+
+
+def _jaccard_loss(both: Tensor, total: Tensor) -> Tensor:
+    """One less the soft mean IoU, from each class's intersection, and the sum of its true and its given area."""
+    return (1 - both / (total - both + 1e-3)).mean()
 
 
 def _standardised(tiles: list[Tile], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,8 +55,9 @@ def test_a_batch_that_overflows_in_fp16_is_computed_again_in_float32():
 def test_the_batch_is_halved_until_it_fits_the_memory():
     module = Linear(most_images=3)
     model = Model(load_encoder(module, 8))
+    model.batch_size = 16
     torch.testing.assert_close(features_of(model, RECORDS).vectors, module.layer(PIXELS.flatten(1)).detach())
-    assert model.batch_size in (2, 3)
+    assert model.batch_size == 2
 
 
 def test_float32_is_not_rounded_to_tf32_as_cudnn_does_by_default():
