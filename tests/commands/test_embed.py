@@ -1,4 +1,5 @@
 import io
+import json
 import shutil
 from pathlib import Path
 
@@ -110,6 +111,9 @@ def test_every_set_is_scaled_by_the_range_that_the_run_recorded(train):
 def test_an_export_of_format_1_scales_each_deep_image_by_itself_and_a_new_one_does_not(finished):
     dim = np.random.default_rng(0).integers(0, 1000, (16, 16), dtype=np.uint16)
     shutil.copytree(finished / "encoder", "old", ignore=shutil.ignore_patterns("ssltk.json"))
+    config = json.loads(Path("old/config.json").read_text())
+    config["model_args"] |= {"num_classes": 0, "in_chans": 3}  # As format 1 has them. timm 1.1 leaves them out.
+    Path("old/config.json").write_text(json.dumps(config))
     (old, old_bright), (new, new_bright) = (
         ssltk.embed(x, np.stack([dim, 4 * dim])).features for x in ("old", finished)
     )
